@@ -1,0 +1,76 @@
+"""Argument checks shared by the public functions. Errors name the argument, the expectation and the finding."""
+
+import importlib
+import numbers
+import operator
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+
+def check_int(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low:,} to {high:,}, got {number:,}")
+    return number
+
+
+def check_fraction(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_shape(name: str, found: tuple[int, ...], expected: tuple[int | str, ...]) -> None:
+    """In `expected`, a letter stands for a side of any length."""
+    if len(found) == len(expected):
+        for side, wanted in zip(found, expected, strict=True):
+            if side != wanted and not isinstance(wanted, str):
+                break
+        else:
+            return
+    sides = ", ".join(map(str, expected)) + ("," if len(expected) == 1 else "")
+    raise ValueError(f"{name} must have shape ({sides}), got {tuple(found)}")
+
+
+def as_array(name: str, value: ArrayLike, dtype: DTypeLike, shape: tuple[int | str, ...]) -> np.ndarray:
+    """`value` as kernels take inputs: C-contiguous, aligned, native and of `dtype`; copied only if it is not."""
+    array = np.asarray(value)
+    integers = np.dtype(dtype).kind in "iu"
+    if array.dtype.kind not in ("iu" if integers and array.size else "iuf"):
+        raise TypeError(f"{name} must hold {'integers' if integers else 'real numbers'}, got {array.dtype}")
+    check_shape(name, array.shape, shape)
+    if array.dtype != dtype or not (array.flags.c_contiguous and array.flags.aligned):
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = np.array(array, dtype, order="C")
+    return read_only(array)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view that cannot be written. Numba would compile a kernel twice if only some inputs were read-only."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise ModuleNotFoundError(
+            f"{purpose} needs {module}, from pillarkit's '{extra}' extra: pip install {module}", name=module
+        ) from None

@@ -1,0 +1,1 @@
+"""CPU kernels. They check no bounds: the public functions that call them do."""

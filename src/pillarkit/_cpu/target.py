@@ -1,0 +1,49 @@
+"""The vector registers of the CPU that Numba compiles for."""
+
+import os
+import platform
+from typing import NamedTuple
+
+from numba.core import config
+from numba.core.codegen import get_host_cpu_features
+
+
+class VectorUnit(NamedTuple):
+    name: str
+    lanes: int  # float32 values in one register
+    registers: int
+
+
+UNITS = {
+    unit.name: unit
+    for unit in (
+        VectorUnit("avx512", 16, 32),
+        VectorUnit("avx2", 8, 16),
+        VectorUnit("neon", 4, 32),
+        VectorUnit("sse", 4, 16),
+    )
+}
+
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+FEATURES = frozenset(
+    feature[1:]
+    for feature in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+    if feature.startswith("+")
+)
+
+
+def _choose_unit() -> VectorUnit:
+    # LLVM lowers any shape on any CPU, so one machine can test the shapes of all the others.
+    if name := os.environ.get("PILLARKIT_VECTORS"):
+        if name not in UNITS:
+            raise ValueError(f"PILLARKIT_VECTORS must be one of {', '.join(UNITS)}, got {name!r}")
+        return UNITS[name]
+    if IS_ARM:
+        return UNITS["neon"]
+    if "avx512f" in FEATURES:
+        return UNITS["avx512"]
+    return UNITS["avx2" if "avx" in FEATURES else "sse"]
+
+
+UNIT = _choose_unit()
+LANES = UNIT.lanes

@@ -1,0 +1,132 @@
+"""The thread pool that runs serial kernels side by side.
+
+Numba's own threading layers either die in a forked child or abort under concurrent callers.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pillarkit._checks import check_int
+
+MAX_THREADS = 1024
+_chosen_threads: int | None = None
+
+
+def set_num_threads(threads: int | None) -> None:
+    """Set how many threads operators use, and detectors that were given no count. None restores the default."""
+    global _chosen_threads
+    _chosen_threads = None if threads is None else check_int("threads", threads, 1, MAX_THREADS)
+
+
+def get_num_threads() -> int:
+    """The count from `set_num_threads`; by default every usable core, or one in a DataLoader worker."""
+    if _chosen_threads is not None:
+        return _chosen_threads
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    if worker_info is not None and worker_info() is not None:
+        return 1
+    return _usable_cores()
+
+
+@functools.cache
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no container, or a quota of "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+class _Job:
+    """Shares of one call. The caller takes those that no worker has reached, so a busy pool never blocks it."""
+
+    def __init__(self, task: Callable[[int], object], shares: int) -> None:
+        self._task: Callable[[int], object] | None = task
+        self._unclaimed = list(reversed(range(shares)))
+        self._shares = shares
+        self._outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def work(self) -> None:
+        while True:
+            try:
+                share = self._unclaimed.pop()
+            except IndexError:
+                return
+            try:
+                assert self._task is not None
+                self._task(share)
+            except BaseException as error:
+                self._outcomes.put(error)
+            else:
+                self._outcomes.put(None)
+
+    def wait(self) -> None:
+        outcomes = [self._outcomes.get() for _ in range(self._shares)]
+        self._task = None  # an idle worker still holds this job, and must not keep its arrays alive
+        for error in outcomes:
+            if error is not None:
+                raise error
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._workers = 0
+
+    def offer(self, job: _Job, workers: int) -> None:
+        with contextlib.suppress(RuntimeError):  # no more threads can start: the caller does the work
+            while self._workers < workers:
+                threading.Thread(target=self._serve, name="pillarkit", daemon=True).start()
+                self._workers += 1
+        for _ in range(min(workers, self._workers)):
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().work()
+
+
+_pool = _Pool()
+
+
+def _forget_parent() -> None:
+    global _pool
+    _pool = _Pool()
+    _usable_cores.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
+
+
+def run_shares(task: Callable[[int], object], shares: int) -> None:
+    """Call ``task(0)`` to ``task(shares - 1)``, side by side where workers are free, and wait for all."""
+    if shares == 1:
+        task(0)
+        return
+    job = _Job(task, shares)
+    _pool.offer(job, shares - 1)
+    job.work()
+    job.wait()
+
+
+def run_range(kernel: Callable[..., object], count: int, *args: Any, grain: int, threads: int | None = None) -> None:
+    """Call ``kernel(start, stop, *args)`` over ``range(count)``, with at least `grain` items a thread.
+
+    Waking a thread takes some 50 microseconds, so `grain` items should take a few times that.
+    """
+    shares = count // max(grain, 1)
+    if shares > 1:
+        shares = min(shares, threads or get_num_threads())
+    if shares <= 1:
+        kernel(0, count, *args)
+    else:
+        run_shares(lambda share: kernel(count * share // shares, count * (share + 1) // shares, *args), shares)

@@ -1,0 +1,1 @@
+"""Operators on NumPy arrays. Boxes are ``[x, y, z, dx, dy, dz, yaw]`` with z at the centre."""
