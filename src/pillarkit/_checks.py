@@ -1,14 +1,18 @@
 """Argument checks shared by the public functions. Errors name the argument, the expectation and the finding."""
 
 import importlib
+import math
 import numbers
 import operator
+import os
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
 
 
 def check_int(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
@@ -43,6 +47,15 @@ def check_shape(name: str, found: tuple[int, ...], expected: tuple[int | str, ..
             return
     sides = ", ".join(map(str, expected)) + ("," if len(expected) == 1 else "")
     raise ValueError(f"{name} must have shape ({sides}), got {tuple(found)}")
+
+
+def check_output_size(name: str, shape: tuple[int, ...], item_bytes: int) -> None:
+    """Refuse a result larger than the machine's memory, which the system may grant and then kill the process for."""
+    if (size := math.prod(shape) * item_bytes) > _MEMORY_BYTES:
+        raise MemoryError(
+            f"{name} of shape {shape} would take {size / 2**30:,.1f} GiB, "
+            f"but this machine has {_MEMORY_BYTES / 2**30:,.1f} GiB"
+        )
 
 
 def as_array(name: str, value: ArrayLike, dtype: DTypeLike, shape: tuple[int | str, ...]) -> np.ndarray:

@@ -1,0 +1,180 @@
+"""Binning: from points to voxels numbered by first appearance."""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from pillarkit._cpu.jit import inline, kernel
+from pillarkit._cpu.simd import load, store
+from pillarkit._grid import MAX_SIDE, Grid
+
+LARGEST_VALUE = np.float32(1e9)  # no sensor reports more: a larger value is corrupt, and would overflow in a network
+MAX_DENSE_CELLS = 2**23  # larger grids are hashed, so that memory follows the points
+
+# A point's key packs its cell as z, y, x, or says why it has none.
+_OUTSIDE, _INVALID = -1, -2
+_BITS, _MASK = MAX_SIDE.bit_length() - 1, MAX_SIDE - 1
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Dropped(NamedTuple):
+    """Counts of the points that were left out, by cause."""
+
+    invalid: int  # NaN, infinite or beyond 1e9
+    out_of_range: int
+    over_pillar_cap: int  # their pillar or voxel came after the cap was reached
+    over_point_cap: int  # their pillar or voxel was full
+
+
+class Bins(NamedTuple):
+    """Voxel ``v`` holds the points ``last[v]``, ``previous[last[v]]`` and so on, ``counts[v]`` in all."""
+
+    coords: np.ndarray  # int32 [V, 3]: z, y, x
+    counts: np.ndarray  # int32 [V]
+    last: np.ndarray  # int32 [V]
+    previous: np.ndarray  # int32 [N]
+    point_voxel: np.ndarray  # int32 [N], or -1; set even if the voxel was full
+    dropped: Dropped
+
+
+class _Tables(threading.local):
+    # Cell to voxel number, all -1 between calls: clearing what a scan touched is cheaper than making a new one.
+    idle: np.ndarray | None = None
+
+
+_tables = _Tables()
+
+
+def bin_points(points: np.ndarray, grid: Grid, max_points: int, max_voxels: int, checked_columns: int = 3) -> Bins:
+    """Bin float32 ``[N, F]`` points. A bad value in the first `checked_columns` makes a point invalid."""
+    count, cells = len(points), grid.cells
+    capacity = min(count, max_voxels, cells)
+    hash_bits = (2 * capacity + 1).bit_length() if cells > MAX_DENSE_CELLS else 0
+    slots = 1 << hash_bits if hash_bits else cells
+    table, _tables.idle = _tables.idle, None
+    if table is None or len(table) < slots:
+        table = np.full(slots, -1, np.int32)
+
+    keys = np.empty(count, np.int64)
+    _locate(points.reshape(-1), points.shape[1], checked_columns, grid.bounds, keys)
+    coords = np.empty((capacity, 3), np.int32)
+    per_voxel = np.empty((4, capacity + 1), np.int32)
+    per_point = np.empty((2, count), np.int32)
+    voxels, *dropped = _assign(keys, *grid.shape[:2], hash_bits, table, max_points, coords, per_voxel, per_point)
+    if len(table) <= MAX_DENSE_CELLS:
+        _tables.idle = table
+    return Bins(
+        coords[:voxels], per_voxel[0, :voxels], per_voxel[1, :voxels], per_point[0], per_point[1], Dropped(*dropped)
+    )
+
+
+@inline
+def _locate_rows(values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray) -> None:
+    low_x, low_y, low_z = bounds[0, 0], bounds[0, 1], bounds[0, 2]
+    size_x, size_y, size_z = bounds[1, 0], bounds[1, 1], bounds[1, 2]
+    side_x, side_y, side_z = bounds[2, 0], bounds[2, 1], bounds[2, 2]
+    least = bounds[4, 0]
+    for point in range(len(keys)):
+        row = point * columns
+        x = (values[np.uintp(row)] - low_x) / size_x
+        y = (values[np.uintp(row + 1)] - low_y) / size_y
+        z = (values[np.uintp(row + 2)] - low_z) / size_z
+        valid = True
+        for column in range(checked):
+            valid &= abs(values[np.uintp(row + column)]) <= LARGEST_VALUE
+        # Tested as floats, in a form that NaN fails: cast to an integer, NaN is 0 on ARM.
+        inside = valid & (x >= least) & (x < side_x) & (y >= least) & (y < side_y) & (z >= least) & (z < side_z)
+        key = (np.int64(np.int32(z)) << 2 * _BITS) | (np.int64(np.int32(y)) << _BITS) | np.int64(np.int32(x))
+        keys[point] = key if inside else (_OUTSIDE if valid else _INVALID)
+
+
+@kernel
+def _locate(values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray) -> None:
+    # With a constant row length, LLVM turns the loop into vector loads and shuffles.
+    if columns == 4 and checked == 4:
+        _locate_rows(values, 4, 4, bounds, keys)
+    elif columns == 4:
+        _locate_rows(values, 4, 3, bounds, keys)
+    elif columns == 3:
+        _locate_rows(values, 3, 3, bounds, keys)
+    elif checked == 3:
+        _locate_rows(values, columns, 3, bounds, keys)
+    else:
+        _locate_rows(values, columns, checked, bounds, keys)
+
+
+@kernel
+def _assign(
+    keys: np.ndarray,
+    width: int,
+    height: int,
+    hash_bits: int,
+    table: np.ndarray,
+    max_points: int,
+    coords: np.ndarray,
+    per_voxel: np.ndarray,
+    per_point: np.ndarray,
+) -> tuple[int, int, int, int, int]:
+    counts, last, first, slots = per_voxel[0], per_voxel[1], per_voxel[2], per_voxel[3]
+    previous, point_voxel = per_point[0], per_point[1]
+    voxels = invalid = outside = over_voxels = over_points = 0
+    for row in range(len(counts)):
+        counts[row] = 0
+    for point in range(len(keys)):
+        key = keys[point]
+        point_voxel[point] = -1
+        if key < 0:
+            invalid += key == _INVALID
+            outside += key == _OUTSIDE
+            continue
+        if hash_bits:
+            slot = np.int64((np.uint64(key) * _SPREAD) >> np.uint64(64 - hash_bits))
+            while table[slot] >= 0 and keys[first[table[slot]]] != key:
+                slot = (slot + 1) & ((1 << hash_bits) - 1)
+        else:
+            slot = ((key >> 2 * _BITS) * height + ((key >> _BITS) & _MASK)) * width + (key & _MASK)
+        # Whether a point opens a voxel cannot be predicted, so the next free row is written either way.
+        voxel = min(np.uint32(table[np.uintp(slot)]), np.uint32(voxels))
+        if voxel == len(coords):
+            over_voxels += 1
+            continue
+        first[np.uintp(voxels)], slots[np.uintp(voxels)] = point, slot
+        voxels += voxel == voxels
+        table[np.uintp(slot)] = point_voxel[point] = voxel
+        if counts[voxel] < max_points:
+            counts[voxel] += 1
+            previous[point], last[voxel] = last[voxel], point
+        else:
+            over_points += 1
+    for row in range(voxels):
+        table[np.uint32(slots[row])] = -1
+        key = keys[np.uint32(first[row])]
+        coords[row, 0], coords[row, 1], coords[row, 2] = key >> 2 * _BITS, (key >> _BITS) & _MASK, key & _MASK
+    return voxels, invalid, outside, over_voxels, over_points
+
+
+@kernel
+def fill_voxels(
+    start: int,
+    stop: int,
+    points: np.ndarray,
+    counts: np.ndarray,
+    last: np.ndarray,
+    previous: np.ndarray,
+    voxels: np.ndarray,
+) -> None:
+    slots, columns = voxels.shape[1:]
+    flat = voxels.flat
+    for voxel in range(start, stop):
+        first_row = voxel * slots
+        for value in range(slots * columns):
+            flat[np.uintp(first_row * columns + value)] = 0
+        point = np.uint32(last[voxel])
+        for row in range(first_row + counts[voxel] - 1, first_row - 1, -1):
+            if columns == 4:
+                store(voxels, row * 4, load(points, np.intp(point) * 4, 4))
+            else:
+                for column in range(columns):
+                    flat[np.uintp(row * columns + column)] = points[point, column]
+            point = np.uint32(previous[point])

@@ -1,0 +1,46 @@
+"""Names for the channels that a point gets before the pillar encoder."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+AXES = ("x", "y", "z")
+RAW, FROM_MEAN, FROM_CENTER, DISTANCE, LEADING_NORM = range(5)
+
+_MEANS = ("x-mean", "y-mean", "z-mean")
+_CENTERS = ("x-center", "y-center", "z-center")
+_REST = "..."  # every column after x, y, z
+
+LAYOUTS = {
+    "paper": (*AXES, _REST, *_MEANS, *_CENTERS[:2]),
+    "openpcdet": (*AXES, _REST, *_MEANS, *_CENTERS),
+    "mmdet3d": (*_CENTERS, _REST, *_MEANS, *_CENTERS),
+    "mmdet3d-0.x": (*_CENTERS[:2], "z", _REST, *_MEANS, *_CENTERS[:2]),
+    "zhulf": (*_CENTERS[:2], "z", _REST, *_MEANS, *_CENTERS[:2]),
+}
+
+
+def expand_layout(layout: str | Sequence[str], fields: Sequence[str]) -> tuple[str, ...]:
+    """One name a channel, from a name in `LAYOUTS` or a list in which ``"..."`` is every field after z."""
+    if isinstance(layout, str):
+        if layout not in LAYOUTS:
+            raise ValueError(f"layout must be a list of features or one of {', '.join(LAYOUTS)}, got {layout!r}")
+        layout = LAYOUTS[layout]
+    return tuple(feature for name in layout for feature in (fields[3:] if name == _REST else [name]))
+
+
+def feature_table(features: Sequence[str], fields: Sequence[str]) -> np.ndarray:
+    """int32 ``[channels, 2]``: the kind of each feature, and the point column that it reads."""
+    known = {name: (RAW, column) for column, name in enumerate(fields)}
+    known |= {name: (FROM_MEAN, axis) for axis, name in enumerate(_MEANS)}
+    known |= {name: (FROM_CENTER, axis) for axis, name in enumerate(_CENTERS)}
+    known |= {"distance": (DISTANCE, 0), "leading-norm": (LEADING_NORM, 0)}
+    if not features or any(name not in known for name in features):
+        raise ValueError(f"features must be among {', '.join(known)}, got {list(features)}")
+    table = np.array([known[name] for name in features], np.int32)
+    leading = table[:3]
+    if (table[:, 0] == LEADING_NORM).any() and not (
+        leading[:, 1].tolist() == [0, 1, 2] and np.isin(leading[:, 0], (RAW, FROM_CENTER)).all()
+    ):
+        raise ValueError(f"leading-norm needs x, y, z or their centre offsets first, got {list(features[:3])}")
+    return table
