@@ -1,0 +1,104 @@
+"""From points to one feature a pillar."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pillarkit._cloud import MAX_POINTS
+from pillarkit._cpu import encode
+from pillarkit._cpu.simd import aligned_empty
+from pillarkit._cpu.threads import run_range
+from pillarkit._cpu.voxelize import Bins, Dropped, bin_points
+from pillarkit._features import DISTANCE, FROM_MEAN, LEADING_NORM, RAW, feature_table
+from pillarkit.model import Encoder, PillarGrid
+
+_PILLARS_PER_THREAD = 6000
+
+
+@dataclass(frozen=True, eq=False)
+class Pillars:
+    """An encoded scan, with pillars in order of first appearance.
+
+    Attributes:
+        features: float32 ``[V, C]``.
+        coords: int32 ``[V, 3]``, the cell as z, y, x.
+        counts: int32 ``[V]``, the points that each pillar kept.
+        dropped: How many points were left out, and why.
+    """
+
+    features: np.ndarray
+    coords: np.ndarray
+    counts: np.ndarray
+    dropped: Dropped
+
+
+class PillarEncoder:
+    """An `Encoder`'s weights, laid out for the kernels."""
+
+    def __init__(self, encoder: Encoder, grid: PillarGrid, max_pillars: int | None = None) -> None:
+        self._grid, self._max_points, self._max_pillars = grid.cells(), grid.max_points, max_pillars or MAX_POINTS
+        self._fields, self._channels = len(encoder.point_fields), encoder.channels
+        self._table = feature_table(encoder.features, encoder.point_fields)
+        self._linear = len(encoder.layers) == 1 and not np.isin(self._table[:, 0], (DISTANCE, LEADING_NORM)).any()
+        if self._linear:
+            self._terms = _linear_terms(encoder, self._table)
+        else:
+            self._widths = np.array([len(self._table), *(len(layer.bias) for layer in encoder.layers)])
+            self._weights = _layer_weights(encoder, _whole_blocks(max(self._fields, *self._widths)))
+            floor = np.maximum(np.array(encoder.padding_floor or (), np.float32), 0)
+            self._floor = np.pad(floor, (0, -len(floor) % encode.BLOCK))
+
+    def __call__(self, points: np.ndarray, threads: int) -> Pillars:
+        """Encode checked float32 points whose first columns are the encoder's `point_fields`."""
+        bins = bin_points(points, self._grid, self._max_points, self._max_pillars, self._fields)
+        count, width = len(bins.counts), _whole_blocks(self._channels)
+        out = aligned_empty(count * width).reshape(count, width)
+        binned = (points, bins.coords, bins.counts, bins.last, bins.previous, self._grid.bounds, self._max_points)
+        if self._linear:
+            run_range(
+                encode.encode_linear, count, *binned, self._terms, out, grain=_PILLARS_PER_THREAD, threads=threads
+            )
+        else:
+            run_range(self._encode_layers, count, bins, binned, out, grain=_PILLARS_PER_THREAD // 8, threads=threads)
+        return Pillars(np.ascontiguousarray(out[:, : self._channels]), bins.coords, bins.counts, bins.dropped)
+
+    def _encode_layers(self, start: int, stop: int, bins: Bins, binned: tuple, out: np.ndarray) -> None:
+        shape = (2, bins.counts[start:stop].max(initial=0) + 2, self._weights.shape[2])
+        scratch = aligned_empty(int(np.prod(shape))).reshape(shape)
+        encode.encode_layers(start, stop, *binned, self._table, self._weights, self._widths, self._floor, scratch, out)
+
+
+def _whole_blocks(channels: int) -> int:
+    return -(-channels // encode.BLOCK) * encode.BLOCK
+
+
+def _aligned_zeros(*shape: int) -> np.ndarray:
+    array = aligned_empty(int(np.prod(shape))).reshape(shape)
+    array.fill(0)
+    return array
+
+
+def _linear_terms(encoder: Encoder, table: np.ndarray) -> np.ndarray:
+    """Regroup the layer by what it multiplies: the point and the mean, both less the centre, and the centre."""
+    weight, bias = np.array(encoder.layers[0].weight), np.array(encoder.layers[0].bias)
+    terms = np.zeros((encode.POINT + len(encoder.point_fields), len(bias)))
+    for (kind, column), weights in zip(table, weight.T, strict=True):
+        terms[encode.POINT + column] += weights
+        if kind == FROM_MEAN:
+            terms[encode.MEAN + column] -= weights
+        elif kind == RAW and column < 3:
+            terms[encode.CENTRE + column] += weights
+    terms[encode.BIAS] = bias
+    terms[encode.PADDED_FLOOR] = np.maximum(encoder.padding_floor or bias, 0)
+    padded = _aligned_zeros(len(terms), _whole_blocks(len(bias)))
+    padded[:, : len(bias)] = terms
+    return padded
+
+
+def _layer_weights(encoder: Encoder, width: int) -> np.ndarray:
+    most_inputs = max(len(layer.weight[0]) for layer in encoder.layers)
+    weights = _aligned_zeros(len(encoder.layers), 1 + most_inputs, width)
+    for rows, layer in zip(weights, encoder.layers, strict=True):
+        rows[0, : len(layer.bias)] = layer.bias
+        rows[1 : 1 + len(layer.weight[0]), : len(layer.bias)] = np.array(layer.weight).T
+    return weights

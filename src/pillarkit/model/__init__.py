@@ -1,0 +1,18 @@
+"""The model file: one ONNX graph, the bird's-eye network, with everything else in its metadata."""
+
+from pillarkit.model.file import FORMAT_VERSION, Model, ModelError
+from pillarkit.model.parts import Anchor, Description, Encoder, EncoderLayer, Head, PillarGrid, Selection, TrainedSensor
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Anchor",
+    "Description",
+    "Encoder",
+    "EncoderLayer",
+    "Head",
+    "Model",
+    "ModelError",
+    "PillarGrid",
+    "Selection",
+    "TrainedSensor",
+]

@@ -1,0 +1,148 @@
+"""Assembling, saving and loading a model."""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import ArrayLike
+from pydantic import ValidationError
+
+from pillarkit._checks import as_array
+from pillarkit._files import StrPath, write_atomically
+from pillarkit.model.parts import Description
+from pillarkit.model.shapes import check_network, network_input
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 2**31 - 1  # ONNX's own limit
+_VERSION_KEY, _DESCRIPTION_KEY, _CHECKSUMS_KEY = "pillarkit.format", "pillarkit.description", "pillarkit.checksums"
+
+
+class ModelError(ValueError):
+    """A model file that cannot be used. The message is one line."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A bird's-eye network and the description of all that goes on around it. Make one with `assemble` or `load`."""
+
+    network: onnx.ModelProto = field(repr=False)
+    description: Description
+
+    def __post_init__(self) -> None:
+        check_network(self.network, self.description)
+
+    @classmethod
+    def assemble(cls, network: onnx.ModelProto | StrPath, **parts: Any) -> Self:
+        """Join any ONNX network from canvas to head maps with the fields of a `Description`.
+
+        The canvas is float32 ``[1, channels, rows, columns]``, with rows along y. `network` is left unchanged.
+        """
+        own = onnx.ModelProto()
+        own.CopyFrom(network if isinstance(network, onnx.ModelProto) else onnx.load(network))
+        model = cls(own, Description(**parts))
+        # The range is a run-time option, so no size may stay fixed.
+        del own.graph.value_info[:]
+        for value, prefix in [(network_input(own), "")] + [(output, "head_") for output in own.graph.output]:
+            sides = value.type.tensor_type.shape.dim
+            if len(sides) == 4:
+                sides[2].dim_param, sides[3].dim_param = f"{prefix}rows", f"{prefix}columns"
+        return model
+
+    @classmethod
+    def load(cls, path: StrPath, *, verify: bool = True) -> Self:
+        """Read a model file. Nothing in it is executed.
+
+        Args:
+            verify: Whether to compare the weights and the description with their checksums. To adopt edits made
+                with other tools, load with False and save again.
+
+        Raises:
+            ModelError: The file is damaged, holds no pillarkit model, or has a newer format.
+        """
+        path = Path(path)
+        try:
+            if (size := path.stat().st_size) > MAX_FILE_BYTES:
+                raise ValueError(f"a model file has at most {MAX_FILE_BYTES:,} bytes, this one {size:,}")
+            network = onnx.load_model_from_string(path.read_bytes())
+            return cls(network, _read_description(network, verify))
+        except (DecodeError, UnicodeError, json.JSONDecodeError):
+            raise ModelError(f"{path}: not a readable model file; it is damaged, cut short or not ONNX") from None
+        except ValueError as error:
+            raise ModelError(f"{path}: {one_line(error)}") from None
+
+    def save(self, path: StrPath) -> None:
+        """Write the model as one ONNX file, atomically."""
+        stored = onnx.ModelProto()
+        stored.CopyFrom(self.network)
+        description = self.description.model_dump_json()
+        metadata = {entry.key: entry.value for entry in stored.metadata_props} | {
+            _VERSION_KEY: str(FORMAT_VERSION),
+            _DESCRIPTION_KEY: description,
+            _CHECKSUMS_KEY: json.dumps(_checksums(stored, description)),
+        }
+        onnx.helper.set_model_props(stored, metadata)
+        write_atomically(path, stored.SerializeToString())
+
+    def with_range(self, point_range: ArrayLike) -> Self:
+        """The same model over another range: low x, y, z, high x, y, z, or low x, y, high x, y to keep its z."""
+        grid = self.description.grid
+        limits = as_array("point_range", point_range, float, ("N",)).tolist()
+        if len(limits) == 4:
+            limits = [*limits[:2], grid.point_range[2], *limits[2:], grid.point_range[5]]
+        if len(limits) != 6:
+            raise ValueError(f"point_range must have 4 or 6 numbers, got {len(limits)}")
+        try:
+            return type(self)(self.network, self.description.replace(grid=grid.replace(point_range=limits)))
+        except ValidationError as error:
+            raise ValueError(one_line(error)) from None
+
+
+def one_line(error: ValueError) -> str:
+    if not isinstance(error, ValidationError):
+        return " ".join(str(error).split())
+    first = error.errors()[0]
+    if first["type"] == "value_error":
+        return str(first["ctx"]["error"])
+    return f"{'.'.join(map(str, first['loc'])) or 'the description'}: {first['msg']}, got {first['input']!r:.60}"
+
+
+def _checksums(network: onnx.ModelProto, description: str) -> dict[str, int]:
+    weights = {tensor.name: zlib.crc32(tensor.SerializeToString()) for tensor in network.graph.initializer}
+    return {_DESCRIPTION_KEY: zlib.crc32(description.encode()), **weights}
+
+
+def _read_description(network: onnx.ModelProto, verify: bool) -> Description:
+    metadata = {entry.key: entry.value for entry in network.metadata_props}
+    if _VERSION_KEY not in metadata:
+        if not network.graph.node:
+            raise DecodeError
+        raise ValueError(
+            "an ONNX file with no pillarkit metadata; it is cut short, or a bare network that needs Model.assemble"
+        )
+    version = metadata[_VERSION_KEY]
+    if str(version).isdecimal() and int(version) > FORMAT_VERSION:
+        raise ValueError(
+            f"model format {version} is newer than this release reads ({FORMAT_VERSION}); upgrade pillarkit"
+        )
+    # Protobuf hands out text that is not UTF-8 as bytes.
+    if version != str(FORMAT_VERSION) or not all(
+        isinstance(metadata.get(key), str) for key in (_DESCRIPTION_KEY, _CHECKSUMS_KEY)
+    ):
+        raise DecodeError
+    if any(onnx.external_data_helper.uses_external_data(tensor) for tensor in network.graph.initializer):
+        raise ValueError("a model file must hold its weights, but this one refers to other files")
+    if verify:
+        recorded = json.loads(metadata[_CHECKSUMS_KEY])
+        if not isinstance(recorded, dict):
+            raise DecodeError
+        for name, checksum in _checksums(network, metadata[_DESCRIPTION_KEY]).items():
+            if recorded.get(name, checksum) != checksum:
+                raise ValueError(
+                    f"damaged: {name!r} fails its checksum (after an edit made on purpose, "
+                    "load it with Model.load(path, verify=False) and save it again)"
+                )
+    return Description.model_validate_json(metadata[_DESCRIPTION_KEY])

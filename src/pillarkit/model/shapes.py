@@ -1,0 +1,97 @@
+"""Whether a network fits its description, by ONNX's shape inference."""
+
+import math
+
+import onnx
+from onnx import helper
+
+from pillarkit.model.parts import Description
+
+_LARGEST_SHAPE_OPERAND = 16  # values; a larger constant is a weight, whose content shape inference never reads
+_SEARCH_CELLS = 128
+
+
+def network_input(network: onnx.ModelProto) -> onnx.ValueInfoProto:
+    constants = {tensor.name for tensor in network.graph.initializer}
+    inputs = [value for value in network.graph.input if value.name not in constants]
+    if len(inputs) != 1:
+        raise ValueError(f"the network must have one input, the canvas, got {[value.name for value in inputs]}")
+    return inputs[0]
+
+
+def check_network(network: onnx.ModelProto, description: Description) -> None:
+    """Raise ValueError unless the network turns this description's canvas into its head's maps."""
+    canvas = network_input(network).type.tensor_type
+    channels = description.encoder.channels
+    sides = [side.dim_value or "?" for side in canvas.shape.dim]
+    if canvas.elem_type != onnx.TensorProto.FLOAT or len(sides) != 4 or sides[1] not in (channels, "?"):
+        raise ValueError(
+            f"the network's input must be FLOAT [1, {channels}, rows, columns] to match the encoder, "
+            f"got {onnx.TensorProto.DataType.Name(canvas.elem_type)} {sides}"
+        )
+    outputs = [value.name for value in network.graph.output]
+    if len(set(description.head.outputs) & set(outputs)) < len(description.head.outputs):
+        raise ValueError(f"the network must have the outputs {list(description.head.outputs)}, got {outputs}")
+
+    columns, rows, _ = description.grid.cells().shape
+    probe = _Probe(network, description)
+    if problem := probe.problem(rows, columns):
+        working_columns, working_rows = probe.nearest_side(columns), probe.nearest_side(rows)
+        if working_columns is None or working_rows is None:
+            raise ValueError(problem)
+        grid = description.grid
+        low_x, low_y, low_z, _, _, high_z = grid.point_range
+        high_x, high_y = low_x + working_columns * grid.pillar_size[0], low_y + working_rows * grid.pillar_size[1]
+        nearest = tuple(round(value, 6) for value in (low_x, low_y, low_z, high_x, high_y, high_z))
+        raise ValueError(
+            f"point_range {grid.point_range} is {columns} x {rows} pillars, which the network's strides do not "
+            f"divide; the nearest range that works is {nearest}"
+        )
+
+
+class _Probe:
+    """A copy of the network without its weights, to try canvas sizes on."""
+
+    def __init__(self, network: onnx.ModelProto, description: Description) -> None:
+        graph = network.graph
+        canvas = helper.make_tensor_value_info(
+            network_input(network).name, onnx.TensorProto.FLOAT, [1, description.encoder.channels, 1, 1]
+        )
+        inputs, operands = [canvas], []
+        for tensor in graph.initializer:
+            if math.prod(tensor.dims) > _LARGEST_SHAPE_OPERAND:
+                inputs.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            else:
+                operands.append(tensor)
+        self._channels = description.output_channels
+        outputs = [helper.make_empty_tensor_value_info(name) for name in self._channels]
+        self._skeleton = helper.make_model(
+            helper.make_graph(graph.node, "skeleton", inputs, outputs, operands),
+            opset_imports=network.opset_import,
+            functions=network.functions,
+        )
+
+    def problem(self, rows: int, columns: int) -> str | None:
+        canvas = self._skeleton.graph.input[0].type.tensor_type.shape.dim
+        canvas[2].dim_value, canvas[3].dim_value = rows, columns
+        try:
+            inferred = onnx.shape_inference.infer_shapes(self._skeleton, strict_mode=True, data_prop=True)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            return f"the network is not valid: {str(error).splitlines()[0]}"
+        maps = set()
+        for output in inferred.graph.output:
+            shape = [side.dim_value for side in output.type.tensor_type.shape.dim]
+            if not shape or not all(shape):
+                continue  # known only once it runs; the backend checks then
+            if len(shape) != 4 or shape[:2] != [1, self._channels[output.name]]:
+                return (
+                    f"output {output.name!r} must have shape [1, {self._channels[output.name]}, rows, columns] "
+                    f"for these anchors and classes, got {shape}"
+                )
+            maps.add(tuple(shape[2:]))
+        return f"the network's outputs must be maps of one size, got {sorted(maps)}" if len(maps) > 1 else None
+
+    def nearest_side(self, side: int) -> int | None:
+        candidates = range(max(side - _SEARCH_CELLS, 1), side + _SEARCH_CELLS)
+        nearest_first = sorted(candidates, key=lambda other: (abs(other - side), -other))
+        return next((other for other in nearest_first if self.problem(other, other) is None), None)
