@@ -1,7 +1,15 @@
 """Operators on NumPy arrays. Boxes are ``[x, y, z, dx, dy, dz, yaw]`` with z at the centre."""
 
-from pillarkit.ops.decorate import decorate
-from pillarkit.ops.scatter import scatter
-from pillarkit.ops.voxelize import Voxels, voxelize
+from pillarkit.ops.box_layouts import box_corners, boxes_from_camera, boxes_to_camera, convert_boxes
+from pillarkit.ops.iou import iou_3d, iou_bev
+from pillarkit.ops.nms import nms
 
-__all__ = ["Voxels", "decorate", "scatter", "voxelize"]
+__all__ = [
+    "box_corners",
+    "boxes_from_camera",
+    "boxes_to_camera",
+    "convert_boxes",
+    "iou_3d",
+    "iou_bev",
+    "nms",
+]

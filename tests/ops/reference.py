@@ -1,0 +1,37 @@
+"""Slow, obvious versions of the operators, and seeded inputs for them."""
+
+import numpy as np
+import shapely
+from shapely import affinity
+
+
+def random_boxes(rng, count, extent=10.0, dtype=np.float32):
+    centres = rng.uniform(-1, 1, (count, 3)) * (extent, extent, 1)
+    return np.column_stack([centres, rng.uniform(0.5, 5, (count, 3)), rng.uniform(-7, 7, count)]).astype(dtype)
+
+
+def polygons(boxes):
+    upright = [(shapely.box(-dx / 2, -dy / 2, dx / 2, dy / 2), x, y, yaw) for x, y, _, dx, dy, _, yaw in boxes.tolist()]
+    return np.array(
+        [affinity.translate(affinity.rotate(box, yaw, (0, 0), use_radians=True), x, y) for box, x, y, yaw in upright]
+    )
+
+
+def overlaps(a, b, with_height=False, metric="iou"):
+    a, b = np.asarray(a, float), np.asarray(b, float)
+    shared = shapely.area(shapely.intersection(polygons(a)[:, None], polygons(b)[None]))
+    size_a, size_b = (a[:, 3] * a[:, 4])[:, None], b[:, 3] * b[:, 4]
+    if with_height:
+        top = np.minimum((a[:, 2] + a[:, 5] / 2)[:, None], b[:, 2] + b[:, 5] / 2)
+        bottom = np.maximum((a[:, 2] - a[:, 5] / 2)[:, None], b[:, 2] - b[:, 5] / 2)
+        shared, size_a, size_b = shared * (top - bottom).clip(0), size_a * a[:, 5:6], size_b * b[:, 5]
+    return shared / {"iou": size_a + size_b - shared, "iof": size_a, "intersection": 1}[metric]
+
+
+def greedy(iou, scores, threshold, labels=None):
+    kept = []
+    for index in sorted(range(len(scores)), key=lambda i: -scores[i]):
+        rivals = kept if labels is None else [k for k in kept if labels[k] == labels[index]]
+        if not (iou[index, rivals] > threshold).any():
+            kept.append(index)
+    return kept
