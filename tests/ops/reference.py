@@ -35,3 +35,28 @@ def greedy(iou, scores, threshold, labels=None):
         if not (iou[index, rivals] > threshold).any():
             kept.append(index)
     return kept
+
+
+def cell_of_each_point(points, box, shape=(1, 1, 1), origin="center", margin=0.0):
+    """The flat cell of each point, or -1, in the arithmetic of the inputs' type."""
+    real = box.dtype.type
+    if not (np.isfinite(box).all() and (box[3:6] > 0).all()):
+        return np.full(len(points), -1)
+    with np.errstate(all="ignore"):
+        x, y, z = (points[:, :3] - box[:3]).T
+        cos, sin = real(np.cos(float(box[6]))), real(np.sin(float(box[6])))
+        u, v = x * cos + y * sin, y * cos - x * sin
+        low, high = (real(0), box[5]) if origin == "bottom" else (-box[5] / 2, box[5] / 2)
+        inside = (abs(u) < box[3] / 2 + real(margin)) & (abs(v) < box[4] / 2 + real(margin)) & (low <= z) & (z <= high)
+        position = np.stack([u + box[3] / 2, v + box[4] / 2, z - low], axis=1) * (np.array(shape, real) / box[3:6])
+        index = np.nan_to_num(np.floor(position)).clip(0, np.array(shape) - 1).astype(int)
+    return np.where(inside, np.ravel_multi_index(index.T, shape), -1)
+
+
+def membership(points, boxes, origin="center", margin=0.0):
+    inside = [cell_of_each_point(points, box, origin=origin, margin=margin) >= 0 for box in boxes]
+    return np.array(inside, bool).reshape(len(boxes), len(points)).T
+
+
+def random_points(rng, count, extent=10.0, dtype=np.float32):
+    return (rng.uniform(-1, 1, (count, 3)) * (extent, extent, 2)).astype(dtype)

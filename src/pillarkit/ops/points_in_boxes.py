@@ -1,0 +1,41 @@
+"""Which boxes hold which points."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pillarkit._cpu.hits import Cells
+from pillarkit._cpu.points_in_boxes import mark
+from pillarkit.ops._arguments import Origin, as_geometry, check_faces, check_output_size
+
+
+def points_in_boxes(
+    points: ArrayLike, boxes: ArrayLike, *, all_boxes: bool = False, origin: Origin = "center", margin: float = 0.0
+) -> np.ndarray:
+    """The first box that holds each point.
+
+    A point on the top or bottom face is inside, and one on a side face is not. A box holds nothing if a side is
+    not positive or a value is not finite. Geometry is float64 if either input is, otherwise float32.
+
+    Args:
+        points: [P, 3], or with more columns after x, y, z.
+        boxes: [N, 7].
+        all_boxes: Report every box, not just the first.
+        origin: Whether z is the "center" or the "bottom" of a box.
+        margin: Metres by which the four side faces move outwards.
+
+    Returns:
+        int32 [P], the lowest index of a box or -1; with `all_boxes`, bool [P, N].
+
+    >>> points_in_boxes([[1, 0, 0], [3, 0, 0]], [[0, 0, 0, 4, 2, 2, 0]]).tolist()
+    [0, -1]
+    """
+    boxes, points = as_geometry("boxes", boxes, points)
+    from_bottom, margin = check_faces(origin, margin)
+    out: np.ndarray
+    if all_boxes:
+        check_output_size("the membership matrix", (len(points), len(boxes)), 1)
+        out = np.zeros((len(points), len(boxes)), bool)
+    else:
+        out = np.full(len(points), -1, np.int32)
+    mark(points, boxes, Cells(from_bottom=from_bottom, margin=margin), out)
+    return out
