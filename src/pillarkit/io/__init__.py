@@ -1,0 +1,1 @@
+"""Reading and writing scans, labels and results, one file a format."""
