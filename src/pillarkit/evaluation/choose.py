@@ -1,0 +1,113 @@
+"""Choosing the protocol and the classes that suit the data, and saying why a figure is low."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from pillarkit._checks import check_choice, check_fraction
+from pillarkit.evaluation.curves import SLOTS
+from pillarkit.evaluation.protocols import KITTI_CLASSES, Objects, Task, class_key, score_kitti, score_lidar
+from pillarkit.evaluation.report import Report
+from pillarkit.io.labels import KittiLabels, LidarLabels
+
+Mode = Literal["auto", "kitti", "lidar"]
+Limits = float | Mapping[str, float] | None
+MAX_CLASSES = 1000
+
+_KITTI_NAMES = {"car", "pedestrian", "cyclist", "van", "truck", "person_sitting", "person", "tram", "misc"}
+
+
+def score(
+    labels: Objects, detections: Objects, classes: Sequence[str] | None, iou: Limits, mode: Mode, notes: Sequence[str]
+) -> Report:
+    check_choice("mode", mode, ("auto", "kitti", "lidar"))
+    if not labels.names:
+        raise ValueError(f"expected labels to score against, but the {len(labels.counts):,} frames have no objects")
+    obstacle = _missing_camera("labels", labels.table) or _missing_camera("detections", detections.table)
+    if obstacle and mode == "kitti":
+        raise ValueError(f"KITTI's protocol needs image boxes, but {obstacle}; use the mode 'lidar'")
+    official = not obstacle and mode != "lidar"
+    notes = list(notes)
+    if obstacle and mode == "auto" and isinstance(labels.table, KittiLabels):
+        notes.append(f"This is not KITTI's protocol, since {obstacle}: every label counts, however hard.")
+    for side, objects in ("labels", labels), ("detections", detections):
+        if isinstance(objects.table, KittiLabels) and objects.names and not objects.table.has_box.any():
+            if not official:
+                raise ValueError(f"expected 3D boxes, but every one of the {side} has a side of 0 or -1")
+            notes.append(f"The {side} have no 3D boxes, so the bird's-eye and 3D figures are 0.")
+
+    chosen = _default_classes(labels, official) if classes is None else _check_classes(classes)
+    if len(chosen) > MAX_CLASSES:
+        raise ValueError(f"expected at most {MAX_CLASSES:,} classes, found {len(chosen):,}: {_some(chosen)}")
+    task = Task(labels, detections, chosen, _check_limits(iou, chosen))
+    report = (score_kitti if official else score_lidar)(task, notes)
+    return dataclasses.replace(report, notes=(*report.notes, *_explain(report, task, classes is None)))
+
+
+def _missing_camera(side: str, table: KittiLabels | LidarLabels) -> str | None:
+    if isinstance(table, LidarLabels):
+        return f"the {side} are in the LiDAR's frame"
+    # Converters fill the camera's fields with zeros, -1 or one made-up box.
+    boxes = table.image_boxes
+    if len(boxes) and not (boxes[:, 3] > boxes[:, 1]).any():
+        return f"the {side} have no image boxes"
+    if (boxes == boxes[:1]).all() and (table.camera_boxes != table.camera_boxes[:1]).any() and not boxes[0, :2].any():
+        return f"the {side} all have the same image box"
+    return None
+
+
+def _default_classes(labels: Objects, official: bool) -> list[str]:
+    """KITTI's three for its own data; otherwise every class that is labelled."""
+    present = {class_key(name): name for name in reversed(labels.names)}
+    if official and present.keys() <= _KITTI_NAMES and labels.of_class(*KITTI_CLASSES).any():
+        return list(KITTI_CLASSES)
+    usual = [name for name in KITTI_CLASSES if present.pop(class_key(name), None)]
+    return usual + sorted(present.values())
+
+
+def _check_classes(classes: Sequence[str]) -> list[str]:
+    if isinstance(classes, str) or not len(classes) or not all(isinstance(name, str) for name in classes):
+        raise ValueError(f"classes must be a list of one or more names, got {classes!r}")
+    return list(dict.fromkeys(map(str, classes)))
+
+
+def _check_limits(iou: Limits, classes: Sequence[str]) -> dict[str, float]:
+    if iou is None:
+        return {}
+    keys = [class_key(name) for name in classes]
+    limits = iou if isinstance(iou, Mapping) else dict.fromkeys(classes, iou)
+    for name, limit in limits.items():
+        if class_key(name) not in keys:
+            raise ValueError(f"iou must name classes that are scored ({_some(classes)}), got {name!r}")
+        if check_fraction("iou", limit) == 1:
+            raise ValueError("iou must be below 1, since a match has to exceed it, got 1")
+    return {class_key(name): float(limit) for name, limit in limits.items()}
+
+
+def _explain(report: Report, task: Task, default_classes: bool) -> Iterator[str]:
+    labels, detections = task.labels, task.detections
+    unlabelled = [name for name in task.classes if not any(report.objects[name])]
+    labelled = [name for name in task.classes if name not in unlabelled]
+    undetected = [name for name in labelled if not detections.of_class(name).any()]
+    if unlabelled:
+        why = ", or none passes KITTI's limits on size, occlusion and truncation" if report.mode == "kitti" else ""
+        yield f"No AP for {_some(unlabelled)}: there is no such label{why}. The labels name {_some(labels.names)}."
+    if undetected:
+        instead = f"The detections name {_some(detections.names)}" if detections.names else "There are none at all"
+        yield f"{_some(undetected)} scored 0, having no detections. {instead}."
+    if missed := [n for n in labelled if n not in undetected and not np.any(list(report.curves[n]["loose"].values()))]:
+        yield (
+            f"No detection of {_some(missed)} matches a label. If that is a surprise, check that both sides use the "
+            "same frames, axes and units, and the same height in the box for z."
+        )
+    if report.mode == "kitti" and (few := [n for n in labelled if any(0 < k < SLOTS for k in report.objects[n])]):
+        yield f"Under {SLOTS} labels at a difficulty keep even a perfect result below 100 in KITTI's AP: {_some(few)}."
+    known = {class_key(name) for name in (*task.classes, *labels.names)}
+    if default_classes and (strangers := [name for name in detections.names if class_key(name) not in known]):
+        yield f"Detections of {_some(strangers)} were not scored, since no label has that class."
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
