@@ -70,6 +70,14 @@ def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def emit_prefetch(builder: Any, data: Any, offset: Any) -> None:
+    """Ask for a line to be brought to the second-level cache. Any address is safe."""
+    address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
+    signature = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
+    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(prefetch, [address, INT32(0), INT32(2), INT32(1)])
+
+
 # Intrinsics, for kernels.
 
 

@@ -1,0 +1,124 @@
+"""Running a plan on scans."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from pillarkit._cpu.simd import aligned_empty
+from pillarkit._cpu.threads import run_range, run_shares
+from pillarkit.engine.graph import read_graph
+from pillarkit.engine.heads import split_heads
+from pillarkit.engine.kernels import run
+from pillarkit.engine.kernels.layout import GROUP, MAX_BLOCK
+from pillarkit.engine.layers import Layer
+from pillarkit.engine.plan import Plan
+from pillarkit.model import Model
+
+_NO_CELLS = np.empty(0, np.int64)
+_CELLS_PER_THREAD = 20_000  # for marking
+_CANDIDATES_PER_THREAD = 32
+
+
+class SparseEngine:
+    """A model's network, compiled for its grid. Any number of threads may run scans on it at once.
+
+    Raises:
+        UnsupportedGraphError: The network has an operator, or a form of one, that the engine does not run.
+    """
+
+    def __init__(self, model: Model) -> None:
+        description = model.description
+        columns, rows, _ = description.grid.cells().shape
+        canvas = Layer(shape=(rows, columns), bias=np.zeros(description.encoder.channels))
+        class_head, *other_heads = read_graph(model.network, canvas, description.head.outputs)
+        terms = split_heads(class_head, other_heads)
+        self._plan, self._channels = Plan(*terms), (terms[0][0].channels, terms[1][0].channels)
+        workspace = Workspace(self._plan, self._channels, threads=1)
+        workspace.compute_backgrounds()
+        self._idle = [workspace]
+
+    @contextlib.contextmanager
+    def run(self, features: np.ndarray, coords: np.ndarray, threads: int) -> Iterator["Workspace"]:
+        """Run the network up to the class logits on encoded pillars. The heads can be read inside the block."""
+        # Each caller takes a workspace, since a fork could leave a lock held. An interrupted one is dropped.
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = None
+        if workspace is None or workspace.threads != threads:
+            workspace = Workspace(self._plan, self._channels, threads)
+        workspace.run_body(features, coords)
+        yield workspace
+        self._idle.append(workspace)
+
+
+class Workspace:
+    """The memory for one scan at a time, and afterwards that scan's heads."""
+
+    def __init__(self, plan: Plan, channels: tuple[int, int], threads: int) -> None:
+        self._plan, self._channels, self.threads = plan, channels, threads
+        head = plan.steps[-1]
+        self.shape = (int(head["height"]), int(head["width"]))
+        self._arena = aligned_empty(plan.rows * GROUP + threads * plan.scratch_size)
+        self._arena[: len(plan.constants)] = plan.constants
+        self._index = plan.background.copy()
+        self._counters = np.zeros(len(plan.steps) * run.COUNTERS_PER_STEP, np.int64)
+        self._placed = np.empty((0, 3), np.int32)
+        self._marks = np.empty(self.shape, np.bool_)
+        self._padding = np.full(plan.steps[plan.class_steps.start]["channels"], -np.inf, np.float32)
+        self._padding[: channels[0]] = 0
+        items, counts = np.empty((plan.item_count, 2), np.int32), np.zeros(len(plan.phases), np.int64)
+        line = np.empty(max(plan.steps["source_pitch"].max(), plan.steps["width"].max()), np.int32)
+        tables = (plan.steps, plan.phases, plan.reads, plan.weights, plan.background)
+        self._shared = (*tables, self._arena, self._index, items, counts, line, self._counters)
+        self._private = [
+            (
+                plan.rows * GROUP + thread * plan.scratch_size,
+                np.empty((MAX_BLOCK + 1, 3), np.int64),
+                np.empty(MAX_BLOCK, np.int64),
+            )
+            for thread in range(threads)
+        ]
+
+    def _run(self, first: int, stop: int, cells: np.ndarray | None, threads: int) -> None:
+        self._counters.fill(0)
+        arguments = (first, stop, _NO_CELLS if cells is None else cells, cells is not None, threads, *self._shared)
+        run_shares(lambda thread: run.run_steps(*arguments, *self._private[thread]), threads)
+
+    def compute_backgrounds(self) -> None:
+        plan = self._plan
+        for number, (first_row, cells) in enumerate(plan.examples, start=1):
+            self._run(number, number + 1, cells, threads=1)
+            step = plan.steps[number]
+            size = len(cells) * step["channels"]
+            computed = self._arena[step["first_row"] * GROUP :][:size]
+            for store in (plan.constants, self._arena):
+                store[first_row * GROUP :][:size] = computed
+            self._run(number, number + 1, _NO_CELLS, threads=1)  # its rows are about to be reused
+
+    def run_body(self, features: np.ndarray, coords: np.ndarray) -> None:
+        run.place_pillars(self._plan.steps, features, coords, self._placed, self._arena, self._index)
+        self._placed = coords.copy()
+        self._run(1, self._plan.class_steps.stop, None, self.threads)
+
+    def candidates(self, least_logit: float) -> tuple[np.ndarray, np.ndarray]:
+        """The cells (y * width + x) with a class logit of at least `least_logit`, and all the logits of each."""
+        terms = self._plan.steps[self._plan.class_steps]
+        arguments = (terms, self._arena, self._index, self._padding, least_logit, self._marks)
+        run_range(
+            run.mark_cells, self.shape[0], *arguments, grain=_CELLS_PER_THREAD // self.shape[1], threads=self.threads
+        )
+        cells = np.flatnonzero(self._marks)
+        return cells, self._sum_terms(terms, cells)[:, : self._channels[0]]
+
+    def regression(self, cells: np.ndarray) -> np.ndarray:
+        """The box channels, then the direction channels, at distinct `cells`."""
+        steps = self._plan.other_steps
+        self._run(steps.start, steps.stop, cells, min(self.threads, len(cells) // _CANDIDATES_PER_THREAD + 1))
+        return self._sum_terms(self._plan.steps[steps], cells)[:, : self._channels[1]]
+
+    def _sum_terms(self, terms: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        values = np.empty((len(cells), terms[0]["channels"]), np.float32)
+        run.sum_terms(terms, self._arena, self._index, cells, values)
+        return values

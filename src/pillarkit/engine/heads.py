@@ -1,0 +1,52 @@
+"""Splitting the heads into terms, one for each map that they read.
+
+A head is linear, so its output is the sum of its terms. Each term is as sparse as its own source, and a wide
+upsampled map that only heads read is computed inside the term, in the cache, and never stored.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pillarkit.engine.layers import SAME_CELL, Convolution, Layer, Parts, in_order, joined
+
+
+def split_heads(class_head: Parts, other_heads: list[Parts]) -> tuple[Parts, Parts]:
+    """Terms that sum to the class logits, and terms that sum to the other heads side by side."""
+    groups = [_terms([class_head]), _terms(other_heads)]
+    terms = groups[0] + groups[1]
+    narrow = {term for term in terms if term.taps == (SAME_CELL, SAME_CELL)}
+    stored = {source for layer in in_order(terms) if layer not in narrow for source in layer.sources}
+
+    def fuse(term: Convolution) -> Convolution:
+        source = term.sources[0]
+        one_tap = all(len(phase) == 1 for taps in source.taps for phase in taps.phases)
+        if isinstance(source, Convolution) and one_tap and source not in stored:
+            return replace(source, projection=term)
+        return term
+
+    return tuple(map(fuse, groups[0])), tuple(map(fuse, groups[1]))
+
+
+def _terms(heads: list[Parts]) -> tuple[Convolution, ...]:
+    convolutions = [_last_convolution(parts) for parts in heads]
+    bias = np.concatenate([head.bias for head in convolutions])
+    terms: dict[tuple[Layer, object], Convolution] = {}
+    start = 0
+    for head in convolutions:
+        for source, weight in zip(head.sources, head.weights, strict=True):
+            if (source, head.taps) not in terms:
+                terms[source, head.taps] = replace(
+                    head,
+                    sources=(source,),
+                    weights=(np.zeros((*weight.shape[:3], len(bias)), np.float32),),
+                    bias=np.zeros_like(bias) if terms else bias,
+                )
+            terms[source, head.taps].weights[0][..., start : start + head.channels] += weight
+        start += head.channels
+    return tuple(terms.values())
+
+
+def _last_convolution(parts: Parts) -> Convolution:
+    last = parts[0]
+    return last if len(parts) == 1 and isinstance(last, Convolution) and not last.relu else joined(parts)

@@ -1,0 +1,1 @@
+"""The engine's compiled code. `layout` describes the memory that all of it works on."""

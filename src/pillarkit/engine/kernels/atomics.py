@@ -1,0 +1,47 @@
+"""Counters that threads share inside a kernel."""
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+from llvmlite import binding
+from numba import types
+from numba.extending import intrinsic
+
+from pillarkit._cpu.jit import inline
+from pillarkit._cpu.simd import emit_data
+
+if sys.platform == "win32":
+    _system_yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _system_yield = ctypes.CDLL(None).sched_yield
+# By name, so that cached code holds no address.
+binding.add_symbol("pillarkit_yield", ctypes.cast(_system_yield, ctypes.c_void_p).value)
+_yield_core = types.ExternalFunction("pillarkit_yield", types.int32())
+
+
+@intrinsic
+def increment(typing: Any, counters: Any, offset: Any) -> Any:
+    """Add 1 and return the value before."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter = builder.gep(emit_data(context, builder, counters, args[0]), [args[1]])
+        return builder.atomic_rmw("add", counter, args[1].type(1), "acq_rel")
+
+    return types.int64(counters, types.int64), emit
+
+
+@intrinsic
+def _read(typing: Any, counters: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.gep(emit_data(context, builder, counters, args[0]), [args[1]]), "acquire", 8)
+
+    return types.int64(counters, types.int64), emit
+
+
+@inline
+def wait_for(counters: np.ndarray, offset: int, value: int) -> None:
+    # The wait is one task long, too short to sleep. Yielding lets the task's thread run if it shares this core.
+    while _read(counters, offset) < value:
+        _yield_core()

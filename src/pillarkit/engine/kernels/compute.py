@@ -1,0 +1,121 @@
+"""One task of each kind of step: a block of cells or tiles. `scratch` is an arena offset that this thread owns."""
+
+from typing import Any
+
+import numpy as np
+
+from pillarkit._cpu.jit import subroutine
+from pillarkit._cpu.simd import fma, load, maximum, splat, store
+from pillarkit.engine.kernels.layout import GROUP, MARGIN, PANEL, ROWS, SOURCE_PLACE, TARGET
+from pillarkit.engine.kernels.product import INPUT, RESULT, START, multiply, multiply_panel
+from pillarkit.engine.kernels.schemes import PRODUCTS, TILE_SIDES
+from pillarkit.engine.kernels.transforms import transform_input, transform_output
+
+NO_FLOOR = np.float32(-np.inf)
+
+
+@subroutine
+def add_cells(
+    step: Any, reads: np.ndarray, items: np.ndarray, weights: np.ndarray, arena: np.ndarray, index: np.ndarray
+) -> None:
+    floor = splat(step.floor, GROUP)
+    for item in range(len(items)):
+        for channel in range(0, step.channels, GROUP):
+            total = load(arena, step.bias + channel, GROUP)
+            for number in range(len(reads)):
+                read = reads[number]
+                value = load(arena, index[read.map + items[item, SOURCE_PLACE]] * GROUP + channel, GROUP)
+                total = fma(value, load(weights, read.weights + channel, GROUP), total)
+            store(arena, items[item, TARGET] * GROUP + channel, maximum(floor, total))
+
+
+@subroutine
+def convolve_cells(
+    step: Any,
+    reads: np.ndarray,
+    items: np.ndarray,
+    weights: np.ndarray,
+    arena: np.ndarray,
+    index: np.ndarray,
+    scratch: int,
+    table: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """One product for each read. ``totals[item]`` is where a cell's sum lies so far: at first, it is the bias."""
+    width = step.hidden if step.hidden else step.channels
+    for item in range(len(items)):
+        totals[item] = step.bias
+    for number in range(len(reads)):
+        read, count = reads[number], 0
+        for item in range(len(items)):
+            row = index[read.map + items[item, SOURCE_PLACE]]
+            result = scratch + item * width if step.hidden else items[item, TARGET] * GROUP
+            table[count, INPUT], table[count, START], table[count, RESULT] = row * GROUP, totals[item], result
+            needed = (row != 0) | (step.skips_zeros == 0)
+            totals[item] = result if needed else totals[item]
+            count += needed
+        final = number == len(reads) - 1 and not step.skips_zeros
+        multiply(arena, table, count, weights, read.weights, read.depth, width, step.floor if final else NO_FLOOR)
+    if step.skips_zeros:
+        floor = splat(step.floor, GROUP)
+        for item in range(len(items)):
+            for channel in range(0, width, GROUP):
+                total = load(arena, totals[item] + channel, GROUP)
+                store(arena, items[item, TARGET] * GROUP + channel, maximum(floor, total))
+    if step.hidden:
+        for item in range(len(items)):
+            table[item, INPUT], table[item, START] = totals[item], step.projection_bias
+            table[item, RESULT] = items[item, TARGET] * GROUP
+        multiply(arena, table, len(items), weights, step.projection, width, step.channels, NO_FLOOR)
+
+
+def tile_scratch(products: int, tiles: int, depth: int, channels: int) -> int:
+    return products * (tiles * (depth + min(channels, PANEL)) + 2 * GROUP) + channels
+
+
+@subroutine
+def convolve_tiles(
+    step: Any,
+    sources: np.ndarray,
+    items: np.ndarray,
+    weights: np.ndarray,
+    arena: np.ndarray,
+    index: np.ndarray,
+    scratch: int,
+    table: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    """Winograd: transform the tiles, multiply each of their products by its own matrix, and transform back."""
+    products, side, depth = PRODUCTS[step.scheme], TILE_SIDES[step.scheme], step.depth
+    rows, panel = (len(items) + ROWS - 1) // ROWS * ROWS, min(step.channels, PANEL)
+    # The extra line keeps a tile's products from falling in one set of the cache.
+    input_stride, result_stride = rows * depth + GROUP, rows * panel + GROUP
+    results = scratch + products * input_stride
+    discard = results + products * result_stride
+
+    for row in range(rows):
+        tile = min(row, len(items) - 1)
+        table[row, INPUT], table[row, START], table[row, RESULT] = scratch + tile * depth, 0, results + tile * panel
+    for tile in range(len(items)):
+        target = scratch + tile * depth
+        for number in range(len(sources)):
+            source = sources[number]
+            corner = source.map + items[tile, SOURCE_PLACE] + step.corner
+            transform_input(step.scheme, arena, index, corner, step.source_pitch, source.depth, target, input_stride)
+            target += source.depth
+
+    for first in range(0, step.channels, PANEL):
+        width = min(PANEL, step.channels - first)
+        for product in range(products):
+            matrix = step.weights + (first * products + product * width) * depth
+            shifts = (product * input_stride, 0, product * result_stride)
+            multiply_panel(arena, table, rows, shifts, weights, matrix, depth, width, NO_FLOOR)
+        for tile in range(len(items)):
+            for y in range(side):
+                for x in range(side):
+                    row = index[np.uintp(items[tile, TARGET] + y * (step.width + 2 * MARGIN) + x)]
+                    targets[np.uintp(y * side + x)] = row * GROUP if row >= step.first_active else discard
+            products_at = results + tile * panel
+            transform_output(
+                step.scheme, arena, products_at, result_stride, width, targets, first, step.bias + first, step.floor
+            )

@@ -1,0 +1,68 @@
+"""The memory that a plan runs in.
+
+Maps are never stored densely. The `arena` holds one row of channels for each cell that was computed, and a map is a
+grid in `index` that gives each cell's row. A row number times GROUP is its offset in the arena. The arena starts with
+a row of zeros, which is the padding and the empty canvas; biases and backgrounds follow, then from `first_active` on
+the rows of the current scan. So a cell is active exactly if its number is at least `first_active`.
+"""
+
+import numpy as np
+
+from pillarkit._cpu.simd import CACHE_LINE
+from pillarkit._cpu.target import LANES, UNIT
+
+GROUP = CACHE_LINE  # channels are padded to a multiple of this
+MARGIN = 12  # cells around each map in `index`, for padding and for tiles that hang over the edge
+
+# A product keeps ROWS x PANEL results in registers, which leaves room for a row of weights and one input.
+ROWS = 6
+PANEL = LANES * (4 if UNIT.registers == 32 else 2)
+MAX_BLOCK = 192  # cells or tiles in one task
+
+CANVAS, SUM, DIRECT, TILED = range(4)
+
+STEP = np.dtype(
+    [
+        ("kind", "i8"),
+        ("scheme", "i8"),  # TILED: its place in SCHEMES
+        ("block", "i8"),  # the most cells or tiles that one task takes
+        ("height", "i8"),
+        ("width", "i8"),
+        ("map", "i8"),  # where cell (0, 0) of the output lies in `index`
+        ("first_row", "i8"),  # of the output's active cells
+        ("channels", "i8"),  # padded, as are all widths here
+        ("first_active", "i8"),
+        # Geometry, as in Taps. Sources have one shape, and `source_pitch` cells from row to row.
+        ("step", "i8"),
+        ("period", "i8"),
+        ("source_pitch", "i8"),
+        ("corner", "i8"),  # TILED: the first cell that a tile reads, relative to its own place
+        # `reads[phases[first_phase + phase] : phases[first_phase + phase + 1]]` are the reads of a phase.
+        ("first_phase", "i8"),
+        ("first_source", "i8"),  # sources, as reads with no offset
+        ("sources", "i8"),
+        ("depth", "i8"),  # the channels of all sources
+        ("skips_zeros", "i8"),  # DIRECT: whether most reads find the row of zeros
+        ("weights", "i8"),  # TILED
+        ("bias", "i8"),
+        ("hidden", "i8"),  # channels before the projection, if there is one
+        ("projection", "i8"),
+        ("projection_bias", "i8"),
+        # Each phase lists its work at `items[first_item + phase * capacity :]`, and counts it in `counts`.
+        ("first_item", "i8"),
+        ("capacity", "i8"),
+        ("floor", "f4"),  # 0 for a ReLU, otherwise minus infinity
+    ],
+    align=True,
+)
+
+READ = np.dtype(
+    [
+        ("map", "i8"),  # the source's `map` plus the tap's offset
+        ("depth", "i8"),
+        ("weights", "i8"),
+    ]
+)
+
+# Columns of `items`: the place to add to a read's `map`, and the output's row or, for a tile, its place in `index`.
+SOURCE_PLACE, TARGET = 0, 1

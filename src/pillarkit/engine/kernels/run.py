@@ -1,0 +1,130 @@
+"""The entry points: place the pillars, run steps on any number of threads, and read the heads."""
+
+import numpy as np
+
+from pillarkit._cpu.jit import kernel
+from pillarkit._cpu.simd import any_at_least, load, splat, store
+from pillarkit.engine.kernels.atomics import increment, wait_for
+from pillarkit.engine.kernels.compute import add_cells, convolve_cells, convolve_tiles
+from pillarkit.engine.kernels.layout import CANVAS, DIRECT, GROUP, MARGIN, ROWS, SUM
+from pillarkit.engine.kernels.reach import choose_work
+
+COUNTERS_PER_STEP = 16  # tasks claimed and tasks done, a cache line apart
+_DONE = 8
+
+
+@kernel
+def place_pillars(
+    steps: np.ndarray, features: np.ndarray, coords: np.ndarray, stale: np.ndarray, arena: np.ndarray, index: np.ndarray
+) -> None:
+    """Take the pillars at `stale` off the canvas, and put these on."""
+    canvas, channels = steps[0], features.shape[1]
+    pitch, whole = canvas.width + 2 * MARGIN, channels // GROUP * GROUP
+    for pillar in range(len(stale)):
+        index[canvas.map + stale[pillar, 1] * pitch + stale[pillar, 2]] = 0
+    for pillar in range(len(coords)):
+        row = canvas.first_row * GROUP + pillar * canvas.channels
+        index[canvas.map + coords[pillar, 1] * pitch + coords[pillar, 2]] = row // GROUP
+        for channel in range(0, whole, GROUP):
+            store(arena, row + channel, load(features, pillar * channels + channel, GROUP))
+        for channel in range(whole, canvas.channels):
+            arena[row + channel] = features[pillar, channel] if channel < channels else 0
+
+
+@kernel
+def run_steps(
+    first: int,
+    stop: int,
+    cells: np.ndarray,
+    use_cells: bool,
+    threads: int,
+    steps: np.ndarray,
+    phases: np.ndarray,
+    reads: np.ndarray,
+    weights: np.ndarray,
+    background: np.ndarray,
+    arena: np.ndarray,
+    index: np.ndarray,
+    items: np.ndarray,
+    counts: np.ndarray,
+    line: np.ndarray,
+    counters: np.ndarray,
+    scratch: int,
+    table: np.ndarray,
+    offsets: np.ndarray,
+) -> None:
+    """Run ``steps[first:stop]``. Every thread calls this, with its own last three arguments, and claims tasks.
+
+    A thread waits only for tasks that another has begun, so any of them may come late or never. A step's first task
+    chooses the work of the next step. How cells fall into tasks changes no result.
+    """
+    for number in range(first - 1, stop):
+        step = steps[number]
+        computes = number >= first and step.kind != CANVAS
+        most = 0
+        phase_count = step.period * step.period if computes and step.kind in (SUM, DIRECT) else int(computes)
+        for phase in range(phase_count):
+            most = max(most, counts[step.first_phase + phase])
+        blocks = (most + step.block - 1) // step.block
+        if phase_count == 1:
+            blocks = min((blocks + threads - 1) // threads * threads, (most + ROWS - 1) // ROWS)
+        tasks = 1 + blocks * phase_count
+
+        while True:
+            task = increment(counters, number * COUNTERS_PER_STEP)
+            if task >= tasks:
+                break
+            if task > 0:
+                block, phase = divmod(task - 1, phase_count)
+                count = counts[step.first_phase + phase]
+                groups, listed = (count + ROWS - 1) // ROWS, step.first_item + phase * step.capacity
+                begin, end = groups * block // blocks * ROWS, min(groups * (block + 1) // blocks * ROWS, count)
+                own = items[listed + begin : listed + end]
+                own_reads = reads[phases[step.first_phase + phase] : phases[step.first_phase + phase + 1]]
+                if step.kind == SUM:
+                    add_cells(step, own_reads, own, weights, arena, index)
+                elif step.kind == DIRECT:
+                    convolve_cells(step, own_reads, own, weights, arena, index, scratch, table, offsets)
+                else:
+                    sources = reads[step.first_source : step.first_source + step.sources]
+                    convolve_tiles(step, sources, own, weights, arena, index, scratch, table, offsets)
+            elif number + 1 < stop:
+                choose_work(steps[number + 1], phases, reads, background, index, items, counts, line, cells, use_cells)
+            increment(counters, number * COUNTERS_PER_STEP + _DONE)
+        wait_for(counters, number * COUNTERS_PER_STEP + _DONE, tasks)
+
+
+@kernel
+def mark_cells(
+    start: int,
+    stop: int,
+    terms: np.ndarray,
+    arena: np.ndarray,
+    index: np.ndarray,
+    padding: np.ndarray,
+    limit: float,
+    marks: np.ndarray,
+) -> None:
+    """Mark the cells of rows `start` to `stop` where the terms' sum, plus `padding`, reaches `limit` in a channel."""
+    width, channels = terms[0].width, terms[0].channels
+    for y in range(start, stop):
+        for x in range(width):
+            place, reached = y * (width + 2 * MARGIN) + x, False
+            for channel in range(0, channels, GROUP):
+                total = load(padding, channel, GROUP)
+                for term in range(len(terms)):
+                    total = total + load(arena, index[np.uintp(terms[term].map + place)] * GROUP + channel, GROUP)
+                reached |= any_at_least(total, limit)
+            marks[y, x] = reached
+
+
+@kernel
+def sum_terms(terms: np.ndarray, arena: np.ndarray, index: np.ndarray, cells: np.ndarray, out: np.ndarray) -> None:
+    width, channels = terms[0].width, terms[0].channels
+    for number, cell in enumerate(cells):
+        place = cell // width * (width + 2 * MARGIN) + cell % width
+        for channel in range(0, channels, GROUP):
+            total = splat(0, GROUP)
+            for term in range(len(terms)):
+                total = total + load(arena, index[terms[term].map + place] * GROUP + channel, GROUP)
+            store(out, number * channels + channel, total)

@@ -1,0 +1,71 @@
+"""Winograd's minimal filtering, as matrices along one axis: ``y = output @ ((filter @ w) * (input @ x))``."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pillarkit.engine.layers import Taps
+
+# Interpolation points, by how many are needed. These lose less to rounding than the usual 0, 1, -1, 2, -2.
+_POINTS = {
+    4: (0, 1, -1, 0.5),
+    5: (0, 0.625, -0.625, 1.5, -1.5),
+}
+_OUTPUTS = 4  # for each phase
+
+
+class Scheme(NamedTuple):
+    taps: Taps
+    input: np.ndarray
+    filter: np.ndarray
+    output: np.ndarray
+
+    def fits(self, taps: Taps) -> bool:
+        """Whether `taps` are this scheme's, up to a shift."""
+        return _from_zero(taps) == self.taps
+
+
+def _from_zero(taps: Taps) -> Taps:
+    first = min(taps.offsets)
+    return Taps(taps.step, tuple(tuple((offset - first, tap) for offset, tap in phase) for phase in taps.phases))
+
+
+def _cook_toom(outputs: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The input, filter and output matrices of a plain correlation with `length` weights."""
+    if length == 1:
+        return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
+    size = outputs + length - 1
+    points = np.array(_POINTS[size - 1])
+
+    def evaluation(degree: int) -> np.ndarray:  # at the points, then at infinity
+        return np.vstack([np.vander(points, degree, increasing=True), np.eye(degree)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(size)).T.round(12)
+    # A leading 1 in each row saves a multiplication at run time.
+    scale = np.array([row[np.flatnonzero(row)[-1]] for row in interpolation])[:, None]
+    return interpolation / scale, evaluation(length) * scale, evaluation(outputs).T
+
+
+def _scheme(taps: Taps) -> Scheme:
+    """Strides split a convolution into plain ones, over every other input or for every other output."""
+    taps = _from_zero(taps)
+    period, kernel = len(taps.phases), len(taps.offsets)
+    window = (_OUTPUTS - 1) * taps.step + max(taps.offsets) + 1
+    inputs, filters, outputs = [], [], []
+    for phase, phase_taps in enumerate(taps.phases):
+        for residue in range(taps.step):
+            offsets, weights = zip(*sorted(tap for tap in phase_taps if tap[0] % taps.step == residue), strict=True)
+            own_input, own_filter, own_output = _cook_toom(_OUTPUTS, len(weights))
+            inputs.append(own_input @ np.eye(window)[offsets[0] :: taps.step][: len(own_input)])
+            filters.append(own_filter @ np.eye(kernel)[list(weights)])
+            outputs.append(np.eye(_OUTPUTS * period)[:, phase::period] @ own_output)
+    return Scheme(taps, np.vstack(inputs), np.vstack(filters), np.hstack(outputs))
+
+
+SCHEMES = (
+    _scheme(Taps.of_convolution(3, 1, 1)),  # 36 products for 144 multiply-adds
+    _scheme(Taps.of_convolution(3, 2, 1)),  # 81 for 144
+    _scheme(Taps.of_transposed(4, 2, 1)),  # 100 for 256
+)
+PRODUCTS = tuple(len(scheme.input) ** 2 for scheme in SCHEMES)
+TILE_SIDES = tuple(len(scheme.output) for scheme in SCHEMES)

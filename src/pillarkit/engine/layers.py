@@ -1,0 +1,103 @@
+"""The engine's view of a network: convolutions and weighted sums over maps."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Taps(NamedTuple):
+    """What a convolution reads along one axis, transposed or not.
+
+    Output ``q * len(phases) + r`` reads, for each ``(offset, weight)`` in ``phases[r]``, input ``q * step + offset``.
+    """
+
+    step: int
+    phases: tuple[tuple[tuple[int, int], ...], ...]
+
+    @classmethod
+    def of_convolution(cls, kernel: int, stride: int, pad: int, dilation: int = 1) -> "Taps":
+        return cls(stride, (tuple((tap * dilation - pad, tap) for tap in range(kernel)),))
+
+    @classmethod
+    def of_transposed(cls, kernel: int, stride: int, pad: int) -> "Taps":
+        return cls(
+            1,
+            tuple(
+                tuple(((phase + pad - tap) // stride, tap) for tap in range((phase + pad) % stride, kernel, stride))
+                for phase in range(stride)
+            ),
+        )
+
+    @property
+    def offsets(self) -> list[int]:
+        return [offset for phase in self.phases for offset, _ in phase]
+
+
+SAME_CELL = Taps.of_convolution(1, 1, 0)
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer:
+    """A map of `shape` (rows, columns) made from `sources`. A plain Layer is the canvas."""
+
+    shape: tuple[int, int]
+    bias: np.ndarray
+    sources: tuple["Layer", ...] = ()
+    taps: tuple[Taps, Taps] = (SAME_CELL, SAME_CELL)
+    relu: bool = False
+
+    @property
+    def channels(self) -> int:
+        return len(self.bias)
+
+
+@dataclass(eq=False, kw_only=True)
+class Convolution(Layer):
+    """`weights` holds ``[kernel rows, kernel columns, inputs, outputs]`` for each of the concatenated sources.
+
+    A `projection` is a 1 x 1 convolution applied at once, so that the wide map before it is never stored.
+    """
+
+    weights: tuple[np.ndarray, ...] = field(repr=False)
+    projection: "Convolution | None" = None
+
+    @property
+    def channels(self) -> int:
+        return self.projection.channels if self.projection else len(self.bias)
+
+
+@dataclass(eq=False, kw_only=True)
+class Sum(Layer):
+    """The bias plus each source times its `scales`, channel by channel."""
+
+    scales: tuple[np.ndarray, ...] = field(repr=False)
+
+
+Parts = tuple[Layer, ...]  # an ONNX value: a concatenation, which is never copied
+
+
+def pointwise(parts: Parts, weight: np.ndarray, bias: np.ndarray) -> Convolution:
+    return Convolution(shape=parts[0].shape, sources=parts, weights=split_inputs(weight[None, None], parts), bias=bias)
+
+
+def joined(parts: Parts) -> Convolution:
+    """The concatenation as a layer of its own."""
+    channels = sum(part.channels for part in parts)
+    return pointwise(parts, np.eye(channels, dtype=np.float32), np.zeros(channels, np.float32))
+
+
+def split_inputs(weight: np.ndarray, parts: Parts) -> tuple[np.ndarray, ...]:
+    return tuple(np.split(weight, np.cumsum([part.channels for part in parts])[:-1], axis=2))
+
+
+def in_order(outputs: Parts) -> list[Layer]:
+    """`outputs` and all that they are made from, sources first."""
+    order: dict[Layer, None] = {}
+    pending = list(reversed(outputs))
+    while pending:
+        if missing := [source for source in pending[-1].sources if source not in order]:
+            pending.extend(reversed(missing))
+        else:
+            order[pending.pop()] = None
+    return list(order)

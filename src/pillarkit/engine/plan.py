@@ -1,0 +1,178 @@
+"""From layers to the tables that the kernels run. `kernels.layout` describes them."""
+
+import itertools
+import math
+import os
+
+import numpy as np
+
+from pillarkit.engine.background import Kinds, background_kinds
+from pillarkit.engine.kernels import layout
+from pillarkit.engine.kernels.compute import tile_scratch
+from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK
+from pillarkit.engine.kernels.schemes import PRODUCTS, SCHEMES
+from pillarkit.engine.layers import Convolution, Layer, Parts, Sum, in_order
+from pillarkit.engine.weights import WeightPacker, padded
+
+_TILES = int(os.environ.get("TILES", 24))
+_CELLS = int(os.environ.get("CELLS", 96))
+_OFF = os.environ.get("OFF", "")
+
+
+class Plan:
+    """The steps of one network on one grid: the canvas, the body, the class terms, then the other heads' terms.
+
+    Attributes:
+        background: `index` for an empty scan.
+        constants: The start of every arena. Its backgrounds are still to be computed, at the cells in `examples`.
+        examples: For each step, the first row of its background and one cell for each row of it.
+    """
+
+    def __init__(self, class_terms: Parts, other_terms: Parts) -> None:
+        terms = class_terms + other_terms
+        layers = [layer for layer in in_order(terms) if layer not in terms] + list(terms)
+        self.class_steps = slice(len(layers) - len(terms), len(layers) - len(other_terms))
+        self.other_steps = slice(self.class_steps.stop, len(layers))
+        self.steps = np.zeros(len(layers), layout.STEP)
+        self.item_count = self.scratch_size = 0
+        self.examples: list[tuple[int, np.ndarray]] = []
+
+        self._step = dict(zip(layers, self.steps, strict=True))
+        self._packer = WeightPacker()
+        self._reads: list[tuple[int, int, int]] = []
+        self._phases: list[int] = []
+        self._biases: list[tuple[int, np.ndarray]] = []
+        self._constant_size = max(padded(layer.channels) for layer in layers)  # the row of zeros
+        self._maps: list[np.ndarray] = []
+
+        kinds = background_kinds(layers[: self.other_steps.start])
+        for layer in layers:
+            self._add_map(layer, kinds.get(layer))
+            self._add_step(layer, at_candidates=layer in other_terms)
+        self.rows = self._share_rows(
+            layers, kept={*terms, *(source for term in other_terms for source in term.sources)}
+        )
+        self.background = np.concatenate(self._maps)
+        self.reads, self.phases = np.array(self._reads, layout.READ), np.array(self._phases, np.int64)
+        self.weights = self._packer.pack()
+        self.constants = np.zeros(self._constant_size, np.float32)
+        for offset, bias in self._biases:
+            self.constants[offset : offset + len(bias)] = bias
+        del self._step, self._maps
+
+    def _reserve_constants(self, size: int) -> int:
+        self._constant_size += size
+        return self._constant_size - size
+
+    def _add_bias(self, bias: np.ndarray) -> int:
+        self._biases.append((self._reserve_constants(padded(len(bias))), bias))
+        return self._biases[-1][0]
+
+    def _add_map(self, layer: Layer, kinds: tuple[Kinds, ...] | None) -> None:
+        step, (height, width), channels = self._step[layer], layer.shape, padded(layer.channels)
+        step["height"], step["width"], step["channels"] = height, width, channels
+        step["map"] = sum(map(len, self._maps)) + MARGIN * (width + 2 * MARGIN) + MARGIN
+        cells = np.zeros((height + 2 * MARGIN, width + 2 * MARGIN), np.int32)
+        if kinds and layer.sources:
+            rows, columns = kinds
+            examples = (rows.examples[:, None] * width + columns.examples).reshape(-1)
+            first = self._reserve_constants(len(examples) * channels) // GROUP
+            kind = rows.of_position[:, None] * len(columns.examples) + columns.of_position
+            cells[MARGIN:-MARGIN, MARGIN:-MARGIN] = first + kind * (channels // GROUP)
+            self.examples.append((first, examples))
+        self._maps.append(cells.reshape(-1))
+
+    def _add_step(self, layer: Layer, at_candidates: bool) -> None:
+        step, period = self._step[layer], len(layer.taps[0].phases)
+        step["block"], step["period"], step["step"] = MAX_BLOCK, period, layer.taps[0].step
+        if not layer.sources:
+            step["kind"] = layout.CANVAS
+            return
+        step["source_pitch"] = layer.sources[0].shape[1] + 2 * MARGIN
+        step["bias"], step["floor"] = self._add_bias(layer.bias), 0 if layer.relu else -np.inf
+        step["first_item"], step["capacity"] = self.item_count, math.prod(-(-side // period) for side in layer.shape)
+        self.item_count += int(step["capacity"]) * period**2
+
+        scheme = None if at_candidates else _choose_scheme(layer)
+        self._add_reads(layer, with_weights=scheme is None)
+        if isinstance(layer, Sum):
+            step["kind"] = layout.SUM
+        elif isinstance(layer, Convolution) and scheme is not None:
+            self._add_tiled(layer, scheme)
+        elif isinstance(layer, Convolution):
+            self._add_direct(layer)
+
+    def _add_reads(self, layer: Layer, with_weights: bool) -> None:
+        step = self._step[layer]
+        step["first_phase"] = len(self._phases)
+        for row_taps, column_taps in itertools.product(layer.taps[0].phases, layer.taps[1].phases):
+            self._phases.append(len(self._reads))
+            for (dy, y), (dx, x), number in itertools.product(row_taps, column_taps, range(len(layer.sources))):
+                source, weights = self._step[layer.sources[number]], 0
+                if isinstance(layer, Sum):
+                    weights = self._packer.add_vector(layer.scales[number])
+                elif isinstance(layer, Convolution) and with_weights:
+                    weights = self._packer.add_matrix(layer.weights[number][y, x])
+                self._reads.append((source["map"] + dy * step["source_pitch"] + dx, source["channels"], weights))
+        self._phases.append(len(self._reads))
+
+    def _add_direct(self, layer: Convolution) -> None:
+        step = self._step[layer]
+        step["kind"] = layout.DIRECT
+        if layer.projection:
+            step["block"], step["hidden"] = _CELLS, padded(len(layer.bias))
+            step["projection"] = self._packer.add_matrix(layer.projection.weights[0][0, 0])
+            step["projection_bias"] = self._add_bias(layer.projection.bias)
+            self.scratch_size = max(self.scratch_size, int(step["block"] * step["hidden"]))
+        else:
+            step["skips_zeros"] = _reads_canvas(layer)
+
+    def _add_tiled(self, layer: Convolution, scheme: int) -> None:
+        step, sources = self._step[layer], [self._step[source] for source in layer.sources]
+        depth = int(sum(source["channels"] for source in sources))
+        step["kind"], step["scheme"], step["depth"] = layout.TILED, scheme, depth
+        step["corner"] = min(layer.taps[0].offsets) * step["source_pitch"] + min(layer.taps[1].offsets)
+        step["first_source"], step["sources"] = len(self._reads), len(sources)
+        self._reads += [(source["map"], source["channels"], 0) for source in sources]
+        step["weights"] = self._packer.add_tiled(layer.weights, SCHEMES[scheme])
+        step["block"] = _TILES
+        scratch = tile_scratch(PRODUCTS[scheme], int(step["block"]), depth, int(step["channels"]))
+        self.scratch_size = max(self.scratch_size, scratch)
+
+    def _share_rows(self, layers: list[Layer], kept: set[Layer]) -> int:
+        """Reserve room for all of a map's cells, reusing that of maps no longer read. A scan touches only a part."""
+        last_reader = {source: layer for layer in layers for source in layer.sources}
+        sizes: list[int] = []
+        free: list[int] = []
+        slots = {}
+        for layer in layers:
+            if not free:
+                free.append(len(sizes))
+                sizes.append(0)
+            slot = slots[layer] = free.pop()
+            sizes[slot] = max(sizes[slot], math.prod(layer.shape) * padded(layer.channels) // GROUP)
+            done = dict.fromkeys(
+                source for source in layer.sources if last_reader[source] is layer and source not in kept
+            )
+            free += [slots[source] for source in done]
+        starts = np.cumsum([self._constant_size // GROUP, *sizes])
+        if starts[-1] >= 2**31:
+            raise ValueError(
+                f"the network's maps must fit in 128 GiB, but need {starts[-1] / 2**24:,.0f} on this range"
+            )
+        self.steps["first_row"] = [starts[slots[layer]] for layer in layers]
+        self.steps["first_active"] = starts[0]
+        return int(starts[-1])
+
+
+def _reads_canvas(layer: Layer) -> bool:
+    return any(not source.sources for source in layer.sources)
+
+
+def _choose_scheme(layer: Layer) -> int | None:
+    """The Winograd scheme for this layer, if one pays. On the canvas, skipping the empty cells saves more."""
+    if all(not source.sources for source in layer.sources):
+        return None
+    return next(
+        (n for n, scheme in enumerate(SCHEMES) if all(map(scheme.fits, layer.taps)) and str(n) not in _OFF), None
+    )

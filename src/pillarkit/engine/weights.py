@@ -1,0 +1,67 @@
+"""Weights in the order in which the product reads them."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pillarkit._cpu.simd import aligned_empty
+from pillarkit.engine.kernels.layout import GROUP, PANEL
+from pillarkit.engine.kernels.schemes import Scheme
+
+
+def padded(channels: int) -> int:
+    return -(-channels // GROUP) * GROUP
+
+
+def pad_channels(array: np.ndarray, axes: int = 1) -> np.ndarray:
+    """Pad the last `axes` axes with zeros, to whole groups."""
+    extra = [(0, 0)] * (array.ndim - axes) + [(0, -side % GROUP) for side in array.shape[-axes:]]
+    return np.pad(array, extra) if any(after for _, after in extra) else array
+
+
+class WeightPacker:
+    """Hands out offsets first and fills one array at the end, so that no second copy of the weights is ever held."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._fills: list[tuple[slice, Callable[[np.ndarray], object]]] = []
+
+    def _reserve(self, size: int, fill: Callable[[np.ndarray], object]) -> int:
+        start, self._size = self._size, self._size + size
+        self._fills.append((slice(start, self._size), fill))
+        return start
+
+    def add_vector(self, values: np.ndarray) -> int:
+        return self._reserve(padded(len(values)), lambda out: np.copyto(out, pad_channels(values)))
+
+    def add_matrix(self, matrix: np.ndarray) -> int:
+        """``[inputs, outputs]``, as one ``[inputs, PANEL]`` after another."""
+        return self._add_panels(pad_channels(matrix, 2)[None], None)
+
+    def add_tiled(self, weights: tuple[np.ndarray, ...], scheme: Scheme) -> int:
+        """A convolution's weights, transformed: for each panel, one ``[inputs, PANEL]`` for each product."""
+        kernels = np.concatenate([pad_channels(weight, 2) for weight in weights], axis=2)
+        transform = np.kron(scheme.filter, scheme.filter).astype(np.float32)
+        return self._add_panels(kernels.reshape(-1, *kernels.shape[2:]), transform)
+
+    def _add_panels(self, matrices: np.ndarray, transform: np.ndarray | None) -> int:
+        count = len(matrices if transform is None else transform)
+        depth, width = matrices.shape[1:]
+
+        def fill(out: np.ndarray) -> None:
+            for first in range(0, width, PANEL):
+                panel = matrices[:, :, first : first + PANEL].reshape(len(matrices), -1)
+                target = out[first * count * depth :][: count * panel.shape[1]].reshape(count, -1)
+                if transform is None:
+                    target[:] = panel
+                else:
+                    np.matmul(transform, panel, out=target)
+
+        return self._reserve(count * depth * width, fill)
+
+    def pack(self) -> np.ndarray:
+        weights = aligned_empty(self._size)
+        while self._fills:
+            span, fill = self._fills.pop()
+            fill(weights[span])
+        return weights
