@@ -1,6 +1,43 @@
 """LiDAR 3D detection that installs with pip and runs fast on a CPU."""
 
-from pillarkit import ops
-from pillarkit._cpu.threads import get_num_threads, set_num_threads
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["get_num_threads", "ops", "set_num_threads"]
+if TYPE_CHECKING:
+    from pillarkit import ops as ops
+    from pillarkit._cloud import Cloud as Cloud
+    from pillarkit._cpu.threads import get_num_threads as get_num_threads
+    from pillarkit._cpu.threads import set_num_threads as set_num_threads
+    from pillarkit.detect import Detections as Detections
+    from pillarkit.detect import Detector as Detector
+    from pillarkit.detect import Sensor as Sensor
+    from pillarkit.io import read as read
+    from pillarkit.model import Model as Model
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that reading a file or printing help does not wait for Numba and ONNX.
+_HOMES = {
+    "Cloud": "_cloud",
+    "Detections": "detect",
+    "Detector": "detect",
+    "Model": "model",
+    "Sensor": "detect",
+    "get_num_threads": "_cpu.threads",
+    "ops": "ops",
+    "read": "io",
+    "set_num_threads": "_cpu.threads",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pillarkit' has no attribute {name!r}")
+    module = importlib.import_module(f"pillarkit.{_HOMES[name]}")
+    globals()[name] = module if name == _HOMES[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

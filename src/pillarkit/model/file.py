@@ -17,6 +17,7 @@ from pillarkit.model.parts import Description
 from pillarkit.model.shapes import check_network, network_input
 
 FORMAT_VERSION = 1
+BUNDLED_MODEL = Path(__file__).with_name("bundled.onnx")
 MAX_FILE_BYTES = 2**31 - 1  # ONNX's own limit
 _VERSION_KEY, _DESCRIPTION_KEY, _CHECKSUMS_KEY = "pillarkit.format", "pillarkit.description", "pillarkit.checksums"
 

@@ -1,0 +1,41 @@
+"""What a detector found in one scan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pillarkit._cpu.voxelize import Dropped
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """The objects in one scan, best first. The arrays are the caller's to keep.
+
+    Attributes:
+        boxes: ``[K, 7]``: x, y, z of the centre, dx, dy, dz, and yaw from -pi to pi, in the frame of the points.
+            float32, or float64 for map coordinates.
+        scores: float32 ``[K]``, from 0 to 1.
+        names: ``[K]`` class names.
+        labels: ``[K]`` indices into the detector's `classes`.
+        timings: Milliseconds for ``encode``, ``network``, ``decode`` and ``nms``, and their ``total``.
+        points: How many points the scan had.
+        pillars: How many pillars they filled.
+        dropped: How many points were left out, and why.
+        notes: What was done to the scan to suit the model, in sentences.
+        name, time: Those of the Cloud.
+    """
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    names: np.ndarray
+    labels: np.ndarray
+    timings: dict[str, float]
+    points: int
+    pillars: int
+    dropped: Dropped
+    notes: tuple[str, ...] = ()
+    name: str = ""
+    time: float | None = None
+
+    def __len__(self) -> int:
+        return len(self.boxes)

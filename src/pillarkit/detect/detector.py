@@ -1,0 +1,142 @@
+"""The detector: points in, boxes out."""
+
+import functools
+import itertools
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pillarkit._checks import check_fraction, check_int
+from pillarkit._cloud import Points
+from pillarkit._cpu.threads import MAX_THREADS, get_num_threads
+from pillarkit._files import StrPath
+from pillarkit._grid import FAR
+from pillarkit.detect.backends import open_backend
+from pillarkit.detect.decoder import Boxes, Decoder
+from pillarkit.detect.detections import Detections
+from pillarkit.detect.encoder import PillarEncoder, Pillars
+from pillarkit.detect.sensor import Sensor, fit_scan
+from pillarkit.model import BUNDLED_MODEL, Model
+
+_STAGES = ("encode", "network", "decode", "nms")
+
+
+class Detector:
+    """Finds objects in LiDAR scans. One detector may be shared by threads, used after a fork, and pickled.
+
+    Args:
+        model: A model file or a `Model`. By default the bundled one.
+        threads: For one scan. By default `get_num_threads()`. Results do not depend on it.
+        backend: ``"cpu"`` is the sparse engine and ``"onnxruntime"`` runs the network densely. ``"auto"`` takes the
+            first unless the graph has an operator that only the second runs.
+        point_range: Low x, y, z, high x, y, z, or without the z's, in place of the model's.
+        score_threshold, nms_threshold, max_boxes: In place of the model's.
+        max_pillars: Use only this many pillars, the first to appear. By default all are used.
+        sensor: The height and the intensity scale of the sensor, if you know them.
+
+    Example:
+        >>> found = Detector()(pk.read("scan.bin"))  # doctest: +SKIP
+        >>> found.boxes[found.names == "Car"]  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        model: Model | StrPath | None = None,
+        *,
+        threads: int | None = None,
+        backend: str = "auto",
+        point_range: ArrayLike | None = None,
+        score_threshold: float | None = None,
+        nms_threshold: float | None = None,
+        max_boxes: int | None = None,
+        max_pillars: int | None = None,
+        sensor: Sensor | None = None,
+    ) -> None:
+        self._threads = None if threads is None else check_int("threads", threads, 1, MAX_THREADS)
+        self._max_pillars = None if max_pillars is None else check_int("max_pillars", max_pillars, 1)
+        if not isinstance(sensor, Sensor | None):
+            raise TypeError(f"sensor must be a Sensor, got {sensor!r}")
+        self.sensor = sensor or Sensor()
+        selection = {
+            name: check_fraction(name, value)
+            for name, value in (("score_threshold", score_threshold), ("nms_threshold", nms_threshold))
+            if value is not None
+        }
+        if max_boxes is not None:
+            selection["max_boxes"] = check_int("max_boxes", max_boxes, 1)
+
+        if not isinstance(model, Model):
+            model = Model.load(BUNDLED_MODEL if model is None else model)
+        if point_range is not None:
+            model = model.with_range(point_range)
+        description = model.description
+        if selection:
+            description = description.replace(selection=description.selection.replace(**selection))
+            model = Model(model.network, description)
+        self.model, self.classes = model, description.classes
+        self.backend, self._backend = open_backend(backend, model)
+        self._encoder = PillarEncoder(description.encoder, description.grid, self._max_pillars)
+        self._decoder = Decoder(description)
+        self._names = np.array(description.classes)
+        # Load the kernels and try the network now, so that the first scan is as quick as the rest.
+        self(np.empty((0, len(description.encoder.point_fields)), np.float32))
+        self._decoder.suppress(Boxes(np.ones((2, 7), np.float32), np.ones(2, np.float32), np.zeros(2, np.intp)))
+
+    @property
+    def threads(self) -> int:
+        return self._threads or get_num_threads()
+
+    def __call__(self, points: Points, *, origin: ArrayLike | None = None) -> Detections:
+        """Detect the objects in one scan.
+
+        Args:
+            points: A Cloud, or ``[N, >=3]`` in metres with x forward, y left and z up, then the model's other fields.
+                Any real dtype, memory order or structured array will do; it is never changed.
+                Rows that are not finite are dropped and counted.
+            origin: Where the sensor was, if not at (0, 0, 0). For float64 map coordinates it is estimated if not given.
+        """
+        threads, marks = self.threads, [time.perf_counter()]
+        scan = fit_scan(points, self.model.description, self.sensor, origin)
+        pillars = self._encoder(scan.points, threads)
+        marks.append(time.perf_counter())
+        with self._backend.run(pillars.features, pillars.coords, threads) as heads:
+            marks.append(time.perf_counter())
+            candidates = self._decoder.candidates(heads)
+        marks.append(time.perf_counter())
+        boxes, scores, labels = self._decoder.suppress(candidates)
+        if scan.origin.any():
+            boxes = boxes.astype(np.float64 if np.abs(scan.origin).max() > FAR else np.float32)
+            boxes[:, :3] += scan.origin
+        marks.append(time.perf_counter())
+
+        timings = {
+            stage: (end - start) * 1e3 for stage, (start, end) in zip(_STAGES, itertools.pairwise(marks), strict=True)
+        }
+        return Detections(
+            boxes=boxes,
+            scores=scores,
+            names=self._names[labels],
+            labels=labels,
+            timings=timings | {"total": sum(timings.values())},
+            points=len(scan.points),
+            pillars=len(pillars.coords),
+            dropped=pillars.dropped,
+            notes=scan.notes,
+            name=scan.cloud.name,
+            time=scan.cloud.time,
+        )
+
+    def encode(self, points: Points, *, origin: ArrayLike | None = None) -> Pillars:
+        """The first stage alone: a feature for each pillar, as the network gets them."""
+        return self._encoder(fit_scan(points, self.model.description, self.sensor, origin).points, self.threads)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {
+            "threads": self._threads,
+            "backend": self.backend,
+            "max_pillars": self._max_pillars,
+            "sensor": self.sensor,
+        }
+        return functools.partial(Detector, **options), (self.model,)  # type: ignore[arg-type]
