@@ -1,1 +1,5 @@
-"""Reading and writing scans, labels and results, one file a format."""
+"""Reading scans and labels, and writing results."""
+
+from pillarkit.io.scans import read
+
+__all__ = ["read"]

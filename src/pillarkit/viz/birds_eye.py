@@ -1,0 +1,178 @@
+"""A scan and its boxes from above, with x up and y to the left."""
+
+import io
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image, ImageDraw, ImageFont
+
+from pillarkit._checks import as_array, check_int
+from pillarkit._cloud import Points, as_cloud
+from pillarkit._files import StrPath, write_atomically
+from pillarkit.ops import box_corners
+
+if TYPE_CHECKING:
+    from pillarkit.detect import Detections
+
+Colour = tuple[int, int, int]
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+BACKGROUND, GUIDE, TEXT = (14, 17, 23), (48, 55, 68), (205, 212, 222)
+_DIM_TEXT = (120, 130, 148)
+_KNOWN_COLOURS = {"car": (64, 230, 120), "pedestrian": (255, 96, 190), "cyclist": (255, 205, 60)}
+_OTHER_COLOURS = ((255, 140, 60), (70, 220, 255), (190, 140, 255), (255, 100, 100), (200, 255, 90), (255, 255, 255))
+_HEIGHTS = (0.0, 0.3, 1.0, 2.5)  # metres above the ground
+_HEIGHT_COLOURS = np.array([(58, 74, 104), (70, 120, 180), (140, 195, 240), (240, 246, 255)])
+_CONFIDENT = 0.3  # boxes below this score are drawn faintly
+_HEADER = 34  # pixels
+
+
+@dataclass(frozen=True)
+class _View:
+    top_left: np.ndarray  # metres: the largest x and the largest y
+    scale: float  # pixels a metre
+    size: tuple[int, int]
+
+    def pixels(self, xy: np.ndarray) -> np.ndarray:
+        return (self.top_left - xy[..., :2])[..., ::-1] * self.scale + (0, _HEADER)
+
+
+def class_colour(name: str) -> Colour:
+    return _KNOWN_COLOURS.get(name.lower()) or _OTHER_COLOURS[zlib.crc32(name.encode()) % len(_OTHER_COLOURS)]
+
+
+def draw_birds_eye(
+    points: Points, found: "Detections", *, title: str = "", size: int = 1200, extent: ArrayLike | None = None
+) -> Image.Image:
+    """Draw points coloured by height, and boxes with their headings and scores.
+
+    Args:
+        size: The picture's longer side, in pixels.
+        extent: Low x, low y, high x, high y to show. By default, the boxes and most of the points.
+    """
+    size = check_int("size", size, 200, 8000)
+    cloud = as_cloud(points)
+    xyz = cloud.points[:, :3]
+    xyz = xyz[(np.abs(xyz[:, 0]) + np.abs(xyz[:, 1]) + np.abs(xyz[:, 2])) < 1e5]
+    boxes = found.boxes.astype(np.float64)
+    boxes[:, :3] -= cloud.origin
+    corners = box_corners(boxes)[:, :4, :2]
+    if extent is None:
+        limits = _interesting_extent(xyz, corners[found.scores >= _CONFIDENT].reshape(-1, 2), corners.mean(axis=1))
+    else:
+        limits = as_array("extent", extent, np.float64, (4,)).reshape(2, 2) - cloud.origin[:2]
+        if not (np.isfinite(limits).all() and (limits[0] < limits[1]).all()):
+            raise ValueError(f"extent must be low x, low y, high x, high y, got {extent}")
+    span = limits[1] - limits[0]
+    scale = size / span.max()
+    view = _View(limits[1], scale, (max(round(span[1] * scale), 1), round(span[0] * scale) + _HEADER))
+
+    font = ImageFont.load_default(14)
+    picture = Image.new("RGB", view.size, BACKGROUND)
+    if not cloud.origin.any():
+        _draw_rings(ImageDraw.Draw(picture), view, limits, font)
+    picture = _draw_points(picture, view, xyz)
+    draw = ImageDraw.Draw(picture)
+    _draw_boxes(draw, view.pixels(corners), found, font)
+    _draw_header(draw, view, title or found.name, found, font)
+    return picture
+
+
+def save_picture(picture: Image.Image, path: StrPath) -> None:
+    content = io.BytesIO()
+    picture.save(content, "PNG", compress_level=2)
+    write_atomically(path, content.getvalue())
+
+
+def _interesting_extent(xyz: np.ndarray, corners: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    bulk = np.percentile(xyz[:: len(xyz) // 5000 | 1, :2], (1, 99), axis=0) if len(xyz) else np.zeros((1, 2))
+    shown = np.concatenate([bulk, corners.clip(-1e5, 1e5), centres.clip(-1e5, 1e5), np.zeros((1, 2))])
+    low, high = shown.min(axis=0) - 4, shown.max(axis=0) + 4
+    spare = np.maximum(0.7 * (high - low).max() - (high - low), 0) / 2
+    return np.array([low - spare, high + spare])
+
+
+def _draw_rings(draw: ImageDraw.ImageDraw, view: _View, limits: np.ndarray, font: Font) -> None:
+    x, y = view.pixels(np.zeros(2))
+    farthest = float(np.hypot(*np.abs(limits).max(axis=0)))
+    step = next((step for step in (2, 5, 10, 20, 50, 100) if farthest / step <= 9), 0)
+    for distance in range(step, int(farthest) + 1, step) if step else ():
+        radius = distance * view.scale
+        draw.ellipse((x - radius, y - radius, x + radius, y + radius), outline=GUIDE)
+        for angle in np.radians([90, 60, 45, 30, 20, 10, 0, -20, -45, -90]):  # to the left, where there is room
+            at = (x - radius * np.sin(angle) - 3, y - radius * np.cos(angle))
+            if 45 < at[0] < view.size[0] and _HEADER + 18 < at[1] < view.size[1]:
+                draw.text(at, f"{distance} m", _DIM_TEXT, font, anchor="rb")
+                break
+    draw.polygon([(x, y - 9), (x - 6, y + 6), (x + 6, y + 6)], TEXT)
+
+
+def _draw_points(picture: Image.Image, view: _View, xyz: np.ndarray) -> Image.Image:
+    if len(xyz) == 0:
+        return picture
+    columns, rows = np.floor(view.pixels(xyz)).astype(np.intp).T
+    width, height = view.size
+    shown = (columns >= 0) & (columns < width - 1) & (rows >= _HEADER) & (rows < height - 1)
+    above = xyz[shown, 2] - np.percentile(xyz[:: len(xyz) // 5000 | 1, 2], 20)
+    levels = np.clip(above * (254 / _HEIGHTS[-1]), 0, 254).astype(np.uint8) + 1
+    highest = np.zeros((height, width), np.uint8)
+    np.maximum.at(highest.reshape(-1), rows[shown] * width + columns[shown], levels)
+    highest[1:] = np.maximum(highest[1:], highest[:-1])  # dots of 2 x 2 pixels
+    highest[:, 1:] = np.maximum(highest[:, 1:], highest[:, :-1])
+    heights = np.linspace(0, _HEIGHTS[-1], 256)
+    palette = np.column_stack([np.interp(heights, _HEIGHTS, channel) for channel in _HEIGHT_COLOURS.T])
+    dots = Image.fromarray(highest)
+    dots.putpalette(palette.astype(np.uint8).tobytes())
+    picture.paste(dots.convert("RGB"), mask=Image.fromarray(highest > 0))
+    return picture
+
+
+def _draw_boxes(draw: ImageDraw.ImageDraw, corners: np.ndarray, found: "Detections", font: Font) -> None:
+    corners = corners.clip(-1e5, 1e5)
+    colours = [
+        class_colour(name) if score >= _CONFIDENT else _faint(class_colour(name))
+        for name, score in zip(found.names.tolist(), found.scores, strict=True)
+    ]
+    for outline, colour, score in reversed(list(zip(corners, colours, found.scores, strict=True))):
+        width = 2 if score >= _CONFIDENT else 1
+        draw.line([*map(tuple, outline), *map(tuple, outline[:2])], colour, width, joint="curve")
+        centre, front = outline.mean(axis=0), (outline[0] + outline[3]) / 2
+        ahead = (front - centre) / max(float(np.hypot(*(front - centre))), 1e-6)
+        tip, across = front + 9 * ahead, 4 * ahead[::-1] * (1, -1)
+        draw.line([tuple(centre), tuple(front)], colour, width)
+        draw.polygon([tuple(tip), tuple(front + across), tuple(front - across)], colour)
+
+    # Best first, each score on a side where it hides neither a confident box nor another score.
+    hulls = np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+    taken = hulls[found.scores >= _CONFIDENT]
+    for (left, top, right, bottom), colour, score in zip(hulls, colours, found.scores, strict=True):
+        x, y = (left + right) / 2, (top + bottom) / 2
+        for at_x, at_y in ((right + 21, y), (left - 21, y), (x, bottom + 18), (x, top - 18)):
+            space = np.array([at_x - 16, at_y - 7, at_x + 16, at_y + 7])
+            if not ((space[:2] < taken[:, 2:]) & (space[2:] > taken[:, :2])).all(axis=1).any():
+                draw.text(
+                    (at_x, at_y), f"{score:.2f}", colour, font, anchor="mm", stroke_width=2, stroke_fill=BACKGROUND
+                )
+                taken = np.vstack([taken, space])
+                break
+
+
+def _faint(colour: Colour) -> Colour:
+    red, green, blue = ((own + behind) // 2 for own, behind in zip(colour, BACKGROUND, strict=True))
+    return red, green, blue
+
+
+def _draw_header(draw: ImageDraw.ImageDraw, view: _View, title: str, found: "Detections", font: Font) -> None:
+    draw.rectangle((0, 0, view.size[0], _HEADER - 1), (26, 31, 41))
+    left = 12.0
+    entries = [(" ".join(title.split())[-60:], TEXT)] if title else []
+    entries += [(f"{name} {count}", class_colour(name)) for name, count in Counter(found.names.tolist()).most_common()]
+    for text, colour in entries:
+        draw.text((left, _HEADER / 2), text, colour, font, anchor="lm")
+        left += draw.textlength(text, font) + 22
+    key = f"x up, y left; faint under {_CONFIDENT}"
+    if left + draw.textlength(key, font) < view.size[0]:
+        draw.text((view.size[0] - 12, _HEADER / 2), key, _DIM_TEXT, font, anchor="rm")
