@@ -1,0 +1,3 @@
+from pillarkit.cli import main
+
+main()

@@ -1,0 +1,65 @@
+"""Timing a detector beside dense runtimes, after checking that they find the same boxes."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pillarkit import ops
+from pillarkit._cloud import Points
+from pillarkit.bench.peers import PEERS
+from pillarkit.detect import Detections, Detector
+from pillarkit.detect.backends.protocol import DenseHeads
+from pillarkit.detect.decoder import Decoder
+from pillarkit.detect.sensor import fit_scan
+
+_TOLERANCE = 3e-3
+_PEER_RUNS = 2  # a round; their time does not depend on the scan
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Milliseconds: for each scan the median of the rounds, then the mean of the scans."""
+
+    stages: dict[str, float]
+    slowest_scan: float
+    peers: dict[str, float]
+    same_boxes: dict[str, float]  # the share of boxes that the peer's maps give too, on the first scan
+
+
+def measure(detector: Detector, scans: Sequence[Points], peers: Sequence[str], rounds: int) -> Measurement:
+    """Each round times every scan and then every peer, so that a change in the machine's speed meets all alike."""
+    description = detector.model.description
+    found, pillars = detector(scans[0]), detector.encode(scans[0])
+    origin = fit_scan(scans[0], description, detector.sensor).origin
+    runs, same_boxes = {}, {}
+    if peers:
+        canvas = ops.scatter(pillars.features, pillars.coords, description.grid.cells().shape[1::-1])[None]
+        runs = {name: PEERS[name](detector.model, canvas, detector.threads) for name in peers}
+    decoder = Decoder(description)
+    for name, run in runs.items():
+        boxes = decoder.suppress(decoder.candidates(DenseHeads(run(), description))).boxes
+        same_boxes[name] = _share_matched(found, boxes + np.pad(origin, (0, 4)))
+
+    ours, theirs = [], {name: list[float]() for name in runs}
+    for _ in range(rounds):
+        time.sleep(0.03)  # a peer's threads spin for a while after it returns
+        ours.append([list(detector(scan).timings.values()) for scan in scans])
+        for name, run in list(runs.items()) * _PEER_RUNS:
+            start = time.perf_counter()
+            run()
+            theirs[name].append((time.perf_counter() - start) * 1e3)
+    per_scan = np.median(ours, axis=0)
+    stages = dict(zip(found.timings, per_scan.mean(axis=0).tolist(), strict=True))
+    return Measurement(
+        stages, per_scan[:, -1].max(), {name: float(np.median(t)) for name, t in theirs.items()}, same_boxes
+    )
+
+
+def _share_matched(found: Detections, boxes: np.ndarray) -> float:
+    if len(found) == 0 or len(boxes) == 0:
+        return float(len(found) == len(boxes))
+    difference = np.abs(found.boxes[:, None] - boxes)
+    difference[..., 6] = np.minimum(difference[..., 6], 2 * np.pi - difference[..., 6])
+    return (difference.max(axis=2).min(axis=1) < _TOLERANCE).sum() / max(len(found), len(boxes))

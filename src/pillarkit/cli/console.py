@@ -1,0 +1,35 @@
+"""Printing. Results go to standard output and everything else to standard error."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+# What the library raises for bad input. Anything else is a fault of ours, and keeps its traceback.
+USER_ERRORS = (ValueError, OSError, MemoryError, ModuleNotFoundError)
+
+
+def printable(text: str) -> str:
+    """Keep a name from sending control codes to the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def print_note(text: str) -> None:
+    sys.stdout.flush()
+    print(printable(text), file=sys.stderr)
+
+
+def print_error(error: BaseException) -> None:
+    named = isinstance(error, OSError) and error.filename and error.strerror
+    message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
+    print_note(f"error: {' '.join(message.split())}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
+    """The first `text_columns` are set left and the rest right. No cell is ever cut to fit the terminal."""
+    lines = [header, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (
+            cell.ljust(width) if number < text_columns else cell.rjust(width)
+            for number, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
+        print("  " + "  ".join(cells).rstrip())
