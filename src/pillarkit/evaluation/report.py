@@ -42,6 +42,11 @@ class Report:
     def classes(self) -> tuple[str, ...]:
         return tuple(self.curves)
 
+    @property
+    def title(self) -> str:
+        protocol = "Official KITTI" if self.mode == "kitti" else "LiDAR-frame"
+        return f"{protocol} AP in percent: {self.frames:,} frames, {self.detections:,} detections"
+
     def ap(
         self,
         name: str,
@@ -90,8 +95,7 @@ class Report:
 
     def table(self) -> str:
         """A block for each class, with a dash where there is no label to find."""
-        protocol = "Official KITTI" if self.mode == "kitti" else "LiDAR-frame"
-        lines = [f"{protocol} AP in percent: {self.frames:,} frames, {self.detections:,} detections"]
+        lines = [self.title]
         columns = [(recall, *level) for recall in ("R40", "R11") for level in enumerate(self.difficulties)]
         short = {"moderate": "mod.", "all": ""}
         for name, counts in self.objects.items():
