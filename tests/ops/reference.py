@@ -60,3 +60,45 @@ def membership(points, boxes, origin="center", margin=0.0):
 
 def random_points(rng, count, extent=10.0, dtype=np.float32):
     return (rng.uniform(-1, 1, (count, 3)) * (extent, extent, 2)).astype(dtype)
+
+
+def roiaware_pool3d(rois, points, features, out_size, slots=128, mode="max", origin="center", margin=0.0):
+    """Pooled features, argmax and the point table, one point at a time."""
+    shape = tuple(np.broadcast_to(out_size, 3).tolist())
+    values = features.astype(np.promote_types(features.dtype, np.float32))
+    table = np.zeros((len(rois), np.prod(shape), slots), np.int32)
+    for box, cells in zip(rois, table, strict=True):
+        for point, cell in enumerate(cell_of_each_point(points, box, shape, origin, margin).tolist()):
+            if cell >= 0 and cells[cell, 0] < slots - 1:
+                cells[cell, 0] += 1
+                cells[cell, cells[cell, 0]] = point
+    pooled = np.zeros((*table.shape[:2], values.shape[1]), values.dtype)
+    argmax = np.full(pooled.shape, -1 if mode == "max" else 0, np.int32)
+    for at in zip(*table[..., 0].nonzero(), strict=True):
+        members = table[at][1 : 1 + table[at][0]]
+        if mode == "avg":
+            with np.errstate(invalid="ignore"):
+                pooled[at] = sum(values[members]) / len(members)
+            continue
+        best = np.full(values.shape[1], -np.inf)
+        for point in members:
+            better = values[point] > best
+            best[better], argmax[at][better] = values[point, better], point
+        pooled[at] = np.where(argmax[at] >= 0, best, 0)
+    return tuple(a.reshape(len(rois), *shape, a.shape[-1]) for a in (pooled.astype(features.dtype), argmax, table))
+
+
+def roiaware_pool3d_backward(grad, argmax, table, points, mode):
+    total = np.zeros((points, grad.shape[-1]))
+    for at in zip(*table[..., 0].nonzero(), strict=True):
+        count = table[at][0]
+        for point in table[at][1 : 1 + count]:
+            total[point] += grad[at].astype(float) / count if mode == "avg" else grad[at] * (argmax[at] == point)
+    return total
+
+
+def pooling_inputs(seed, boxes=6, points=300, channels=5, dtype=np.float32, extent=3):
+    rng = np.random.default_rng(seed)
+    geometry = np.promote_types(dtype, np.float32)
+    rois, cloud = random_boxes(rng, boxes, extent, geometry), random_points(rng, points, extent, geometry)
+    return rois, cloud, rng.normal(size=(points, channels)).astype(dtype)

@@ -8,18 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pillarkit._checks import as_array, check_choice
+from pillarkit._cloud import Cloud, Points, as_cloud
 
 Origin = Literal["center", "bottom"]
-MAX_OUTPUT_BYTES = 2**38
 MAX_ROWS = 2**29  # of points or boxes: kernels hold indices into a few copies of them as int32
-
-
-def check_output_size(what: str, shape: tuple[int, ...], itemsize: int) -> None:
-    size = math.prod(shape) * itemsize
-    if size > MAX_OUTPUT_BYTES:
-        raise ValueError(
-            f"{what} must take at most {MAX_OUTPUT_BYTES >> 30} GiB, but shape {shape} needs {size >> 30:,} GiB"
-        )
 
 
 def check_faces(origin: Any, margin: Any) -> tuple[bool, float]:
@@ -37,13 +29,26 @@ def check_points_shape(shape: tuple[int, ...]) -> None:
         raise ValueError(f"points must have shape (P, 3), or more columns after x, y, z, got {tuple(shape)}")
 
 
-def as_geometry(name: str, boxes: ArrayLike, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def _coordinates(points: Points) -> np.ndarray:
+    if not isinstance(points, Cloud) and (array := np.asarray(points)).dtype.names is None:
+        return array
+    cloud = as_cloud(points)
+    return cloud.points[:, :3] + cloud.origin if cloud.origin.any() else cloud.points
+
+
+def as_geometry(name: str, boxes: ArrayLike, points: Points) -> tuple[np.ndarray, np.ndarray]:
     """Boxes and points in one type: float64 if either is, so that map coordinates keep their precision."""
-    boxes, points = np.asarray(boxes), np.asarray(points)
-    if points.dtype.names and {"x", "y", "z"} <= set(points.dtype.names):
-        points = np.stack([points["x"], points["y"], points["z"]], axis=-1)
+    boxes, points = np.asarray(boxes), _coordinates(points)
     check_points_shape(points.shape)
     if max(len(points), boxes.size // 7) > MAX_ROWS:
         raise ValueError(f"points and {name} must have at most {MAX_ROWS:,} rows, got {points.shape}, {boxes.shape}")
     dtype = np.float64 if np.float64 in (boxes.dtype.type, points.dtype.type) else np.float32
     return as_array(name, boxes, dtype, ("N", 7)), as_array("points", points, dtype, points.shape)
+
+
+def as_features(features: ArrayLike, rows: int) -> np.ndarray:
+    """`features` as [rows, C] in their own floating-point type."""
+    array = np.asarray(features)
+    if array.dtype.type not in (np.float32, np.float16, np.float64):
+        raise TypeError(f"features must be float16, float32 or float64, got {array.dtype}")
+    return as_array("features", array, array.dtype.type, (rows, "C"))

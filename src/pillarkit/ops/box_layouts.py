@@ -1,6 +1,7 @@
 """Conversions among the box layouts of other software, and to and from KITTI's camera frame."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +10,7 @@ from pillarkit._checks import as_array, check_choice
 
 Layout = Literal["center", "bottom", "legacy"]
 LAYOUTS = ("center", "bottom", "legacy")
+CORNER_SIGNS = tuple((x, y, z) for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1)))
 
 
 def convert_boxes(boxes: ArrayLike, source: Layout, target: Layout) -> np.ndarray:
@@ -23,15 +25,7 @@ def convert_boxes(boxes: ArrayLike, source: Layout, target: Layout) -> np.ndarra
     >>> convert_boxes([[0, 0, 0, 4, 2, 2, 0]], "center", "bottom").tolist()
     [[0.0, 0.0, -1.0, 4.0, 2.0, 2.0, 0.0]]
     """
-    check_choice("source", source, LAYOUTS)
-    check_choice("target", target, LAYOUTS)
-    out = _copy_boxes(boxes)
-    if (source == "legacy") != (target == "legacy"):
-        out[..., [3, 4]] = out[..., [4, 3]]
-        out[..., 6] = -out[..., 6] - np.pi / 2
-    if (source == "center") != (target == "center"):
-        out[..., 2] += out[..., 5] * (0.5 if target == "center" else -0.5)
-    return out
+    return change_layout(_copy_boxes(boxes), source, target)
 
 
 def boxes_to_camera(boxes: ArrayLike, lidar_to_camera: ArrayLike) -> np.ndarray:
@@ -40,45 +34,67 @@ def boxes_to_camera(boxes: ArrayLike, lidar_to_camera: ArrayLike) -> np.ndarray:
     `lidar_to_camera` is the 4x4 product ``R0_rect @ Tr_velo_to_cam``. As in other KITTI tools it moves only the
     location: ``rotation_y = -yaw - pi/2``, wrapped to [-pi, pi). Label files order the sides ``h w l``.
     """
-    out = convert_boxes(boxes, "center", "bottom")
-    _move_and_turn(out, _as_transform(lidar_to_camera))
-    return out
+    return move_and_turn(convert_boxes(boxes, "center", "bottom"), as_transform(lidar_to_camera))
 
 
 def boxes_from_camera(boxes: ArrayLike, lidar_to_camera: ArrayLike) -> np.ndarray:
     """The inverse of `boxes_to_camera`, given the same matrix. Yaw is wrapped to [-pi, pi)."""
-    out = _copy_boxes(boxes)
-    _move_and_turn(out, np.linalg.inv(_as_transform(lidar_to_camera)))
-    return convert_boxes(out, "bottom", "center")
+    moved = move_and_turn(_copy_boxes(boxes), np.linalg.inv(as_transform(lidar_to_camera)))
+    return change_layout(moved, "bottom", "center")
 
 
 def box_corners(boxes: ArrayLike) -> np.ndarray:
     """The corners [..., 8, 3] of boxes [..., 7]: the bottom four anticlockwise from front left, then the top four."""
-    array = _copy_boxes(boxes)[..., None, :]
-    signs = np.array([(x, y, z) for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))], array.dtype)
-    along, across, up = np.moveaxis(signs * array[..., 3:6] / 2, -1, 0)
-    cos, sin = np.cos(array[..., 6]), np.sin(array[..., 6])
-    return array[..., :3] + np.stack([along * cos - across * sin, along * sin + across * cos, up], axis=-1)
+    array = _copy_boxes(boxes)
+    return corners(array, np.array(CORNER_SIGNS, array.dtype), np)
 
 
 def _copy_boxes(boxes: ArrayLike) -> np.ndarray:
     array = np.asarray(boxes)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"boxes must hold real numbers, got {array.dtype}")
-    if array.ndim == 0 or array.shape[-1] < 7:
-        raise ValueError(f"boxes must have shape (..., 7), got {array.shape}")
+    check_boxes_shape(array.shape)
     return np.array(array, np.float64 if array.dtype.type is np.float64 else np.float32, order="C")
 
 
-def _as_transform(lidar_to_camera: ArrayLike) -> np.ndarray:
+def as_transform(lidar_to_camera: ArrayLike) -> np.ndarray:
     matrix = as_array("lidar_to_camera", lidar_to_camera, np.float64, (4, 4))
     if not (np.isfinite(matrix).all() and np.allclose(matrix[3], (0, 0, 0, 1)) and np.linalg.det(matrix) != 0):
         raise ValueError(f"lidar_to_camera must be invertible, with a last row of 0 0 0 1, got {matrix.tolist()}")
     return matrix
 
 
-def _move_and_turn(boxes: np.ndarray, matrix: np.ndarray) -> None:
-    """The step that both directions share, in place."""
-    boxes[..., :3] = boxes[..., :3] @ matrix[:3, :3].T + matrix[:3, 3]
-    boxes[..., [4, 5]] = boxes[..., [5, 4]]
-    boxes[..., 6] = (np.pi / 2 - boxes[..., 6].astype(np.float64)) % (2 * np.pi) - np.pi
+def check_boxes_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) == 0 or shape[-1] < 7:
+        raise ValueError(f"boxes must have shape (..., 7), got {tuple(shape)}")
+
+
+# The rest serves arrays and tensors alike.
+
+
+def change_layout(boxes: Any, source: Layout, target: Layout) -> Any:
+    """In place."""
+    check_choice("source", source, LAYOUTS)
+    check_choice("target", target, LAYOUTS)
+    if (source == "legacy") != (target == "legacy"):
+        boxes[..., 3:5] = boxes[..., [4, 3]]
+        boxes[..., 6] = -boxes[..., 6] - math.pi / 2
+    if (source == "center") != (target == "center"):
+        boxes[..., 2] += boxes[..., 5] * (0.5 if target == "center" else -0.5)
+    return boxes
+
+
+def move_and_turn(boxes: Any, matrix: Any) -> Any:
+    """The step that both directions between the LiDAR and the camera share, in place."""
+    # No matrix product, which autocast would narrow.
+    boxes[..., :3] = (boxes[..., [0, 1, 2]][..., None, :] * matrix[:3, :3]).sum(-1) + matrix[:3, 3]
+    boxes[..., 4:6] = boxes[..., [5, 4]]
+    boxes[..., 6] = (math.pi / 2 - boxes[..., 6]) % math.tau - math.pi
+    return boxes
+
+
+def corners(boxes: Any, signs: Any, library: Any) -> Any:
+    boxes = boxes[..., None, :]
+    half, cos, sin = signs * boxes[..., 3:6] / 2, library.cos(boxes[..., 6]), library.sin(boxes[..., 6])
+    along, across = half[..., 0], half[..., 1]
+    return boxes[..., :3] + library.stack([along * cos - across * sin, along * sin + across * cos, half[..., 2]], -1)

@@ -3,13 +3,15 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pillarkit._checks import check_output_size
+from pillarkit._cloud import Points
 from pillarkit._cpu.hits import Cells
 from pillarkit._cpu.points_in_boxes import mark
-from pillarkit.ops._arguments import Origin, as_geometry, check_faces, check_output_size
+from pillarkit.ops._arguments import Origin, as_geometry, check_faces
 
 
 def points_in_boxes(
-    points: ArrayLike, boxes: ArrayLike, *, all_boxes: bool = False, origin: Origin = "center", margin: float = 0.0
+    points: Points, boxes: ArrayLike, *, all_boxes: bool = False, origin: Origin = "center", margin: float = 0.0
 ) -> np.ndarray:
     """The first box that holds each point.
 
@@ -17,7 +19,7 @@ def points_in_boxes(
     not positive or a value is not finite. Geometry is float64 if either input is, otherwise float32.
 
     Args:
-        points: [P, 3], or with more columns after x, y, z.
+        points: [P, 3], with any further columns after x, y, z, or a Cloud.
         boxes: [N, 7].
         all_boxes: Report every box, not just the first.
         origin: Whether z is the "center" or the "bottom" of a box.

@@ -1,0 +1,164 @@
+"""RoI-aware pooling beside the plain algorithm and the memory floor.
+
+python -m benchmarks.pooling [parta2] [matrix] [large] [tiny] [--threads N]
+"""
+
+import argparse
+import itertools
+import time
+import tracemalloc
+
+import numpy as np
+
+import pillarkit as pk
+from benchmarks import pooling_baseline
+from benchmarks.timing import SHARED, median_ms, print_table
+
+CAR = np.array([3.9, 1.6, 1.56])
+SLOTS = 128
+GATHER_BYTES = 1 << 18  # the floor gathers into a buffer that stays in the cache
+
+
+def timed(call):
+    return median_ms(call, samples=100, warmups=50)
+
+
+def timed_briefly(call):
+    """For calls of up to seconds: as many samples as fit in 0.2 s."""
+    start = time.perf_counter()
+    call()
+    elapsed = time.perf_counter() - start
+    return median_ms(call, samples=min(100, int(0.2 / elapsed)), warmups=0) if elapsed < 0.2 else elapsed * 1e3
+
+
+def fill_ms(like):
+    buffer = np.ones(like.nbytes, np.uint8)  # bytes, for which NumPy calls memset
+    return timed_briefly(lambda: buffer.fill(0))
+
+
+def gather_ms(features, table):
+    kept = table[:, 1:][np.arange(1, table.shape[1]) <= table[:, :1]].astype(np.intp)
+    rows = np.ones((GATHER_BYTES // features[0].nbytes, features.shape[1]), features.dtype)
+    parts = [(part, rows[: len(part)]) for part in np.split(kept, range(len(rows), len(kept), len(rows)))]
+    return timed_briefly(lambda: [features.take(part, 0, out, "clip") for part, out in parts])
+
+
+def cars_on(points, count, rng):
+    """Car-sized boxes on the ground, each at a point above it: many overlap, as proposals do."""
+    raised = points[(points[:, 2] > -1.4) & (points[:, 2] < 0)]
+    centres = raised[rng.choice(len(raised), count)] * (1, 1, 0) + (0, 0, -0.9)
+    sizes = CAR * rng.uniform(0.9, 1.1, (count, 3))
+    return np.column_stack([centres, sizes, rng.uniform(-np.pi, np.pi, count)]).astype(np.float32)
+
+
+def read_scan(path):
+    return np.fromfile(path, np.float32).reshape(-1, 4)[:, :3]
+
+
+def parta2_rows():
+    import torch
+
+    import pillarkit.torch
+
+    rng = np.random.default_rng(0)
+    scans = [
+        scan for path in sorted(SHARED.glob("data/kitti/val/velodyne/*.bin")) if len(scan := read_scan(path)) > 16e3
+    ]
+    for number, scan in enumerate(scans[:: len(scans) // 4][:4]):
+        chosen = rng.choice(len(scan), 16_000, replace=False)
+        points = scan[chosen if number % 2 else np.sort(chosen)]
+        inputs = cars_on(points, 128, rng), points, rng.normal(size=(16_000, 16)).astype(np.float32)
+        tensors = *map(torch.from_numpy, inputs[:2]), torch.from_numpy(inputs[2]).requires_grad_()
+        expected, _, table = pooling_baseline.pool(*inputs, 12, SLOTS, "max")
+        tracemalloc.start()
+        pooled, backward = pk.ops.roiaware_pool3d_vjp(*inputs, 12)
+        extra = tracemalloc.get_traced_memory()[1] - pooled.nbytes
+        tracemalloc.stop()
+        np.testing.assert_array_equal(pooled, expected)
+        fill = fill_ms(pooled)
+        ours = timed(lambda inputs=inputs: pk.ops.roiaware_pool3d(*inputs, 12))
+        recorded = timed(lambda tensors=tensors: pillarkit.torch.roiaware_pool3d(*tensors, 12))
+        yield (
+            "shuffled" if number % 2 else "scan order",
+            f"{table[:, 0].sum():,}",
+            timed_briefly(lambda inputs=inputs: pooling_baseline.pool(*inputs, 12, SLOTS, "max")),
+            *(fill, ours, ours / fill, recorded, recorded / fill),
+            timed(lambda backward=backward, pooled=pooled: backward(pooled)),
+            extra / 1e6,
+        )
+
+
+def compare(rois, points, features, out_size, mode):
+    """Output size, kept points, then baseline, ours, gain, floor and ours over floor, forward and backward."""
+    arguments = rois, points, features, out_size, SLOTS, mode
+    expected, plain_backward, table = pooling_baseline.pool(*arguments)
+    pooled, backward = pk.ops.roiaware_pool3d_vjp(*arguments)
+    np.testing.assert_array_equal(pooled, expected)
+    np.testing.assert_allclose(backward(pooled), plain_backward(pooled), rtol=2e-3, atol=1e-3)
+    gather = gather_ms(features, table)
+    row = [pooled.nbytes / 1e6, f"{table[:, 0].sum():,}"]
+    for plain, ours, filled in (
+        (lambda: pooling_baseline.pool(*arguments), lambda: pk.ops.roiaware_pool3d(*arguments), pooled),
+        (lambda: plain_backward(pooled), lambda: backward(pooled), features),
+    ):
+        plain_ms, our_ms, floor = timed_briefly(plain), timed(ours), fill_ms(filled) + gather
+        row += [plain_ms, our_ms, f"{1 - our_ms / plain_ms:.1%}", floor, our_ms / floor]
+    return row
+
+
+def matrix_rows(options):
+    for mode, dtype, density, boxes, channels in itertools.product(
+        options.modes, options.dtypes, ("sparse", "dense"), options.boxes, options.channels
+    ):
+        rng = np.random.default_rng(20260702)
+        # Dense boxes overlap and hold about half the points each; sparse ones hold about eight.
+        spread, extent = ((0.5, 0.5, 0.1), (2, 2, 1)) if density == "dense" else ((16, 16, 0.1), (18, 18, 1))
+        centres, sizes = rng.uniform(-1, 1, (boxes, 3)) * spread, rng.uniform(0.9, 1.1, (boxes, 3)) * (4, 2.5, 2)
+        rois = np.column_stack([centres, sizes, rng.uniform(-np.pi, np.pi, boxes)]).astype(np.float32)
+        points = (rng.uniform(-1, 1, (1024, 3)) * extent).astype(np.float32)
+        features = rng.normal(size=(1024, channels)).astype(dtype)
+        yield mode, dtype, density, boxes, channels, *compare(rois, points, features, 4, mode)
+
+
+def large_rows():
+    rng = np.random.default_rng(0)
+    points = np.concatenate([read_scan(path) for path in sorted(SHARED.glob("data/kitti/full_scans/*.bin"))])[:200_000]
+    for mode, (boxes, channels, cells) in itertools.product(("max", "avg"), [(512, 16, 12), (1024, 64, 4)]):
+        features = rng.normal(size=(len(points), channels)).astype(np.float32)
+        yield mode, boxes, channels, cells, *compare(cars_on(points, boxes, rng), points, features, cells, mode)
+
+
+def tiny_rows():
+    rng = np.random.default_rng(0)
+    for boxes, count, channels in (1, 16, 4), (6, 96, 64):
+        points = rng.uniform(-1.3, 0, (count, 3)).astype(np.float32)
+        inputs = cars_on(points, boxes, rng), points, np.ones((count, channels), np.float32)
+        yield boxes, count, channels, 1e3 * timed(lambda inputs=inputs: pk.ops.roiaware_pool3d(*inputs, 4))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=["parta2", "matrix", "large", "tiny"])
+    parser.add_argument("--threads", type=int, default=1, help="ours only: the baseline and the floor use one")
+    parser.add_argument("--modes", nargs="+", default=["max", "avg"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "float16"])
+    parser.add_argument("--boxes", nargs="+", type=int, default=[1, 64, 1024])
+    parser.add_argument("--channels", nargs="+", type=int, default=[64, 512])
+    options = parser.parse_args()
+    pk.set_num_threads(options.threads)
+    times = ["baseline", "ours", "gain", "floor", "ours / floor"]
+    compared = ["output MB", "kept points", *times, *(f"backward {name}" for name in times)]
+    ratios = ["zero-fill", "NumPy", "NumPy / fill", "torch", "torch / fill"]
+    tables = {
+        "parta2": (["points", "kept points", "baseline", *ratios, "backward", "extra MB"], parta2_rows()),
+        "matrix": (["mode", "type", "cells", "boxes", "channels", *compared], matrix_rows(options)),
+        "large": (["mode", "boxes", "channels", "cells a side", *compared], large_rows()),
+        "tiny": (["boxes", "points", "channels", "microseconds"], tiny_rows()),
+    }
+    print(f"Milliseconds, on {options.threads} thread(s)")
+    for name in options.tables:
+        print_table(*tables[name])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Group points by their voxel's coordinates, as one `hits` record for `groups` to reduce."""
+
+import numpy as np
+
+from pillarkit._checks import read_only
+from pillarkit._cpu.groups import as_stored, from_stored, reduce_groups, spread_gradient
+from pillarkit._cpu.hits import BOX, GROUPS, HEADER, LENGTH
+from pillarkit._cpu.jit import kernel
+
+
+@kernel
+def _pack(coords: np.ndarray, keys: np.ndarray) -> tuple[int, int]:
+    """List the rows without a negative. Returns how many, and the bits of a key that hold its row number.
+
+    If they fit, the coordinates take the bits above, so a plain sort is stable; if not, the bits are 63.
+    """
+    count = 0
+    for row in range(len(coords)):
+        signs = 0
+        for column in range(coords.shape[1]):
+            signs |= coords[row, column]
+        keys[count] = row
+        count += signs >= 0
+    row_bits = 0
+    while len(coords) >> row_bits:
+        row_bits += 1
+    shift, row_mask = row_bits, (1 << row_bits) - 1
+    for column in range(coords.shape[1] - 1, -1, -1):
+        union = 0
+        for i in range(count):
+            value = coords[keys[i] & row_mask, column]
+            union |= value
+            keys[i] |= value << min(shift, 63)
+        while union:
+            shift, union = shift + 1, union >> 1
+    if shift < 64:
+        return count, row_bits
+    for i in range(count):
+        keys[i] &= row_mask
+    return count, 63
+
+
+@kernel
+def _number(coords: np.ndarray, order: np.ndarray, point_voxel: np.ndarray, starts: np.ndarray) -> int:
+    voxels, previous = 0, order[0] if len(order) else 0
+    for i in range(len(order)):
+        row, differs = order[i], i == 0
+        for column in range(coords.shape[1]):
+            differs |= coords[row, column] != coords[previous, column]
+        starts[voxels] = i
+        voxels += differs
+        point_voxel[row], previous = voxels - 1, row
+    starts[voxels] = len(order)
+    return voxels
+
+
+def group(coords: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The record, each voxel's first point, and each point's voxel. Voxels are in lexicographic order."""
+    keys = np.empty(len(coords), np.int64)
+    count, row_bits = _pack(coords, keys)
+    order = keys[:count]
+    if row_bits < 63:
+        order.sort()
+        order &= (1 << row_bits) - 1
+    else:
+        order = order[np.lexsort(coords[order].T[::-1])]
+    point_voxel, starts = np.full(len(coords), -1, np.int32), np.empty(count + 1, np.int32)
+    voxels = _number(coords, order, point_voxel, starts)
+    header = np.empty(HEADER, np.int32)
+    header[BOX], header[LENGTH], header[GROUPS] = 0, HEADER + 2 * voxels + count, voxels
+    record = np.concatenate([header, np.arange(voxels), np.diff(starts[: voxels + 1]), order], dtype=np.int32)
+    return record, order[starts[:voxels]], point_voxel
+
+
+def forward(record: np.ndarray, features: np.ndarray, mode: int) -> np.ndarray:
+    stored = read_only(as_stored(features))
+    out = np.empty((record[GROUPS], features.shape[1]), stored.dtype)
+    reduce_groups(record, stored, mode, -np.inf, False, out.reshape(1, -1))
+    return from_stored(out, features.dtype)
+
+
+def backward(record: np.ndarray, features: np.ndarray, mode: int, grad: np.ndarray) -> np.ndarray:
+    grads = read_only(as_stored(grad).reshape(1, -1))
+    return from_stored(spread_gradient(record, read_only(as_stored(features)), mode, grads), features.dtype)
