@@ -1,0 +1,110 @@
+"""The pillar encoder's input features, on tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pillarkit import ops
+from pillarkit._checks import check_shape
+from pillarkit._features import AXES, DISTANCE, FROM_CENTER, FROM_MEAN, LEADING_NORM, expand_layout, feature_table
+from pillarkit._grid import make_grid
+from pillarkit.torch._registry import define
+from pillarkit.torch._tensors import as_floats, check_tensors, from_array, to_array, working_type
+
+
+def decorate(
+    voxels: Tensor,
+    coords: Tensor,
+    counts: Tensor,
+    voxel_size: Sequence[float],
+    point_range: Sequence[float],
+    *,
+    layout: str | Sequence[str] = "paper",
+) -> Tensor:
+    """`pillarkit.ops.decorate` on tensors: float32, or float64 if `voxels` is. The gradient reaches `voxels`."""
+    check_tensors({"voxels": voxels}, {"coords": coords, "counts": counts})
+    if voxels.ndim != 3 or voxels.shape[2] < 3:
+        raise ValueError(f"voxels must have shape (V, P, 3 or more), got {tuple(voxels.shape)}")
+    check_shape("coords", coords.shape, (voxels.shape[0], 3))
+    check_shape("counts", counts.shape, (voxels.shape[0],))
+    names = ",".join(expand_layout(layout, _fields(voxels)))
+    return _decorate(voxels, coords, counts, as_floats(voxel_size), as_floats(point_range), names)
+
+
+def _fields(voxels: Tensor) -> tuple[str, ...]:
+    return (*AXES, *(f"column-{column}" for column in range(3, voxels.shape[2])))
+
+
+def _table(voxels: Tensor, names: str) -> list[list[int]]:
+    return feature_table(names.split(","), _fields(voxels)).tolist()
+
+
+def _padding(voxels: Tensor, counts: Tensor) -> Tensor:
+    return torch.arange(voxels.shape[1], device=voxels.device)[:, None] >= counts[:, None, None]
+
+
+def _from_mean(values: Tensor, counts: Tensor) -> Tensor:
+    """`values` are zero in padded slots. This map is its own transpose."""
+    return values - values.sum(1, keepdim=True) / counts.clamp(min=1)[:, None, None]
+
+
+def _decorate_anywhere(
+    voxels: Tensor, coords: Tensor, counts: Tensor, size: list[float], extent: list[float], names: str
+) -> Tensor:
+    padding, bounds = _padding(voxels, counts), make_grid(size, extent).bounds
+    points = voxels.to(working_type(voxels)).masked_fill(padding, 0)
+    centres = coords.flip(1) * points.new_tensor(bounds[1].tolist()) + points.new_tensor(bounds[3].tolist())
+    sources = {FROM_MEAN: _from_mean(points[..., :3], counts), FROM_CENTER: points[..., :3] - centres[:, None]}
+    channels: list[Tensor] = []
+    for kind, column in _table(voxels, names):
+        if kind in (DISTANCE, LEADING_NORM):
+            channels.append((points[..., :3] if kind == DISTANCE else torch.stack(channels[:3], 2)).norm(dim=2))
+        else:
+            channels.append(sources.get(kind, points)[..., column])
+    return torch.stack(channels, 2).masked_fill(padding, 0)
+
+
+def _decorate_cpu(
+    voxels: Tensor, coords: Tensor, counts: Tensor, size: list[float], extent: list[float], names: str
+) -> Tensor:
+    if voxels.dtype == torch.float64:
+        return _decorate_anywhere(voxels, coords, counts, size, extent, names)
+    arrays = to_array(voxels), to_array(coords), to_array(counts)
+    return from_array(ops.decorate(*arrays, size, extent, layout=names.split(",")))
+
+
+def _decorate_fake(voxels: Tensor, *arguments: Any) -> Tensor:
+    return voxels.new_empty(*voxels.shape[:2], len(_table(voxels, arguments[-1])), dtype=working_type(voxels))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.names = inputs[-1]
+    ctx.save_for_backward(inputs[0], inputs[2], output[..., :3].clone() if "leading-norm" in ctx.names else None)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    voxels, counts, leading = ctx.saved_tensors
+    padding = _padding(voxels, counts)
+    grad, total = grad.masked_fill(padding, 0), grad.new_zeros(voxels.shape)
+    for channel, (kind, column) in enumerate(_table(voxels, ctx.names)):
+        share = grad[..., channel, None]
+        if kind in (DISTANCE, LEADING_NORM):
+            vectors = voxels[..., :3].to(grad.dtype) if kind == DISTANCE else leading
+            length = vectors.norm(dim=2, keepdim=True)
+            total[..., :3] += share * vectors / length.masked_fill(length == 0, 1)
+        else:
+            total[..., column, None] += _from_mean(share, counts) if kind == FROM_MEAN else share
+    return total.masked_fill(padding, 0).to(voxels.dtype), None, None, None, None, None
+
+
+_decorate = define(
+    "decorate(Tensor voxels, Tensor coords, Tensor counts, float[] voxel_size, float[] point_range, str channels)"
+    " -> Tensor",
+    cpu=_decorate_cpu,
+    elsewhere=_decorate_anywhere,
+    fake=_decorate_fake,
+    backward=_differentiate,
+    save=_save,
+)

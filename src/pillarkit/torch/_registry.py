@@ -1,0 +1,52 @@
+"""Registration of ``torch.ops.pillarkit``, and the choice of kernel by device.
+
+Every op has a CPU kernel and a default that is right on any other device. A faster kernel for one device
+overrides that default, and inherits the op's shape function and gradient:
+``torch.library.register_kernel("pillarkit::nms", "cuda", kernel)``.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Kernel = Callable[..., Any]
+
+# Not `torch.library.custom_op`, whose first call spends seconds importing the compiler.
+_LIBRARY = torch.library.Library("pillarkit", "DEF")
+
+
+def define(
+    schema: str,
+    *,
+    cpu: Kernel,
+    fake: Kernel,
+    elsewhere: Kernel | None = None,
+    backward: Kernel | None = None,
+    save: Kernel | None = None,
+) -> Kernel:
+    """Register an op. Without `elsewhere`, tensors on other devices make a round trip through the CPU kernel."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, cpu, "CPU")
+    _LIBRARY.impl(name, elsewhere or functools.partial(_through_cpu, cpu), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pillarkit::{name}", fake, lib=_LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(f"pillarkit::{name}", backward, setup_context=save, lib=_LIBRARY)
+    return getattr(torch.ops.pillarkit, name).default
+
+
+def _through_cpu(kernel: Kernel, *args: Any) -> Tensor | tuple[Tensor, ...]:
+    device = args[0].device
+    result = kernel(*(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args))
+    return result.to(device) if isinstance(result, Tensor) else tuple(part.to(device) for part in result)
+
+
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError("this pillarkit operator has a first derivative only")
+
+
+def unknown_size() -> Any:
+    """For shape functions: a length that depends on the data."""
+    return torch.library.get_ctx().new_dynamic_size()
