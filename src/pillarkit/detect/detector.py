@@ -1,8 +1,9 @@
 """The detector: points in, boxes out."""
 
+import contextlib
 import functools
-import itertools
 import time
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pillarkit.detect.decoder import Boxes, Decoder
 from pillarkit.detect.detections import Detections
 from pillarkit.detect.encoder import PillarEncoder, Pillars
 from pillarkit.detect.sensor import Sensor, fit_scan
+from pillarkit.detect.stream import Steps, finish, stream
 from pillarkit.model import BUNDLED_MODEL, Model
 
 _STAGES = ("encode", "network", "decode", "nms")
@@ -97,23 +99,49 @@ class Detector:
                 Rows that are not finite are dropped and counted.
             origin: Where the sensor was, if not at (0, 0, 0). For float64 map coordinates it is estimated if not given.
         """
-        threads, marks = self.threads, [time.perf_counter()]
-        scan = fit_scan(points, self.model.description, self.sensor, origin)
-        pillars = self._encoder(scan.points, threads)
-        marks.append(time.perf_counter())
-        with self._backend.run(pillars.features, pillars.coords, threads) as heads:
-            marks.append(time.perf_counter())
-            candidates = self._decoder.candidates(heads)
-        marks.append(time.perf_counter())
-        boxes, scores, labels = self._decoder.suppress(candidates)
-        if scan.origin.any():
-            boxes = boxes.astype(np.float64 if np.abs(scan.origin).max() > FAR else np.float32)
-            boxes[:, :3] += scan.origin
-        marks.append(time.perf_counter())
+        return finish(self._steps(points, origin))
 
-        timings = {
-            stage: (end - start) * 1e3 for stage, (start, end) in zip(_STAGES, itertools.pairwise(marks), strict=True)
-        }
+    def stream(
+        self,
+        scans: Iterable[Points | StrPath],
+        *,
+        origin: ArrayLike | None = None,
+        ahead: int = 4,
+        keep_going: bool = False,
+    ) -> Generator[Any, None, None]:
+        """Yield the `Detections` of each scan, in order, while later scans are read and detected on other threads.
+
+        An error is raised when its scan's turn comes. Leaving the loop, or closing the generator, ends the threads.
+
+        Args:
+            scans: Clouds, arrays or paths. It is iterated on another thread, and may reuse one buffer.
+            origin: As for a call.
+            ahead: The most scans taken from `scans` and not yet yielded.
+            keep_going: Yield a scan's exception in place of its detections. One from `scans` itself is still raised.
+        """
+        # The sparse engine keeps its cores busy, so stages beside it would only hold it up.
+        pauses = 0 if self.backend == "cpu" else 2
+        start = functools.partial(self._steps, origin=origin)
+        return stream(scans, start, pauses=pauses, ahead=check_int("ahead", ahead, 1), keep_going=keep_going)
+
+    def _steps(self, points: Points, origin: ArrayLike | None) -> Steps:
+        threads, timings = self.threads, dict.fromkeys(_STAGES, 0.0)
+        with _Stopwatch(timings, "encode"):
+            scan = fit_scan(points, self.model.description, self.sensor, origin)
+            pillars = self._encoder(scan.points, threads)
+            network = self._backend.run(pillars.features, pillars.coords, threads)
+        yield
+        with contextlib.ExitStack() as stack:
+            with _Stopwatch(timings, "network"):
+                heads = stack.enter_context(network)
+            yield
+            with _Stopwatch(timings, "decode"):
+                candidates = self._decoder.candidates(heads)
+        with _Stopwatch(timings, "nms"):
+            boxes, scores, labels = self._decoder.suppress(candidates)
+            if scan.origin.any():
+                boxes = boxes.astype(np.float64 if np.abs(scan.origin).max() > FAR else np.float32)
+                boxes[:, :3] += scan.origin
         return Detections(
             boxes=boxes,
             scores=scores,
@@ -140,3 +168,16 @@ class Detector:
             "sensor": self.sensor,
         }
         return functools.partial(Detector, **options), (self.model,)  # type: ignore[arg-type]
+
+
+class _Stopwatch:
+    """Records a block's milliseconds, so that time spent waiting between stages counts for none."""
+
+    def __init__(self, timings: dict[str, float], stage: str) -> None:
+        self._timings, self._stage = timings, stage
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self._timings[self._stage] = (time.perf_counter() - self._start) * 1e3
