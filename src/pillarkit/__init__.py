@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pillarkit.detect import Detections as Detections
     from pillarkit.detect import Detector as Detector
     from pillarkit.detect import Sensor as Sensor
+    from pillarkit.io import frames as frames
     from pillarkit.io import read as read
     from pillarkit.model import Model as Model
 
@@ -23,6 +24,7 @@ _HOMES = {
     "Detector": "detect",
     "Model": "model",
     "Sensor": "detect",
+    "frames": "io",
     "get_num_threads": "_cpu.threads",
     "ops": "ops",
     "read": "io",

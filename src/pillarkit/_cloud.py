@@ -1,5 +1,7 @@
 """A point cloud, and how any array of points becomes one."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +12,11 @@ from pillarkit._features import AXES
 from pillarkit._grid import FAR
 
 MAX_POINTS = 2**31 - 1
-INTENSITY_NAMES = ("intensity", "i", "reflectance", "reflectivity", "remission", "scalar_intensity")
+INTENSITY_NAMES = (
+    *("intensity", "intensities", "scalar_intensity", "i", "reflectance", "scalar_reflectance"),
+    *("reflectivity", "scalar_reflectivity", "remission", "signal", "amplitude"),
+)
+_BLOCK = 8192  # points whose columns are filled together, so that their rows stay in the cache
 _SAMPLE = 255  # points that decide where a cloud lies
 _LARGEST_COORDINATE = 1e9
 
@@ -27,6 +33,8 @@ class Cloud:
             were too large for float32, as map coordinates are.
         name: The file's name without its suffixes.
         time: Seconds, on the recording's clock.
+        time_ns: The same in whole nanoseconds, which a float is too coarse for.
+        frame_id: The coordinate frame that a ROS message names.
     """
 
     points: np.ndarray
@@ -35,6 +43,8 @@ class Cloud:
     origin: np.ndarray = field(default_factory=lambda: np.zeros(3))
     name: str = ""
     time: float | None = None
+    time_ns: int | None = None
+    frame_id: str = ""
 
     def __len__(self) -> int:
         return len(self.points)
@@ -45,22 +55,28 @@ Points = Cloud | ArrayLike
 
 def as_cloud(points: Points, origin: np.ndarray | None = None) -> Cloud:
     """Check `points` and make them float32 relative to `origin`, by default wherever keeps their precision."""
-    cloud = points if isinstance(points, Cloud) else _from_fields(np.asarray(points))
+    if isinstance(points, Cloud):
+        cloud = points
+    else:
+        array = np.asarray(points)
+        cloud = Cloud(array) if array.dtype.names is None else from_records(array)
     values = np.asarray(cloud.points)
     if values.ndim != 2 or values.shape[1] < 3 or len(values) > MAX_POINTS:
         raise ValueError(f"points must have shape (N, 3 or more), with N up to {MAX_POINTS:,}, got {values.shape}")
     if cloud.fields and len(cloud.fields) != values.shape[1]:
         raise ValueError(f"fields must name the {values.shape[1]} columns of points, got {list(cloud.fields)}")
     if origin is None:
-        origin = cloud.origin + _distant_middle(values) if values.dtype.kind == "f" else cloud.origin
+        origin = cloud.origin + distant_middle(values) if values.dtype.kind == "f" else cloud.origin
     if origin is not cloud.origin and (shift := cloud.origin - origin).any():
         values = as_array("points", values, np.float64, ("N", "F")).copy()
         values[:, :3] += shift
     values = as_array("points", values, np.float32, ("N", "F"))
-    return Cloud(values, cloud.fields, cloud.intensity_max, origin, cloud.name, cloud.time)
+    return Cloud(
+        values, cloud.fields, cloud.intensity_max, origin, cloud.name, cloud.time, cloud.time_ns, cloud.frame_id
+    )
 
 
-def _distant_middle(points: np.ndarray) -> np.ndarray | float:
+def distant_middle(points: np.ndarray) -> np.ndarray | float:
     """The middle of a float64 cloud in whole metres, if that is far from the origin; otherwise 0."""
     if points.dtype.itemsize <= 4:
         return 0.0
@@ -73,22 +89,43 @@ def _distant_middle(points: np.ndarray) -> np.ndarray | float:
     return middle if np.abs(middle).max() > FAR else 0.0
 
 
-def _from_fields(array: np.ndarray) -> Cloud:
-    if array.dtype.names is None:
-        return Cloud(array)
-    columns = {name.lower(): array[name].reshape(-1) for name in array.dtype.names if _is_number(array.dtype[name])}
-    if not all(axis in columns for axis in AXES):
-        raise ValueError(f"a structured array of points needs the fields x, y and z, got {list(array.dtype.names)}")
-    if intensity := next((name for name in INTENSITY_NAMES if name in columns), None):
-        columns["intensity"] = columns.pop(intensity)
-    fields: tuple[str, ...] = (*AXES, "intensity") if intensity else AXES
-    fields += tuple(name for name in columns if name not in fields)
-    values = np.empty((array.size, len(fields)), np.result_type(np.float32, *(columns[axis] for axis in AXES)))
+def from_records(records: np.ndarray) -> Cloud:
+    """The cloud in a structured array. It may share the array's memory."""
+    names, size = records.dtype.names or (), records.dtype.itemsize
+    fields = choose_fields(names)
+    if tuple(fields.values()) == names and records.dtype == [(name, "f4") for name in names]:
+        return Cloud(np.ascontiguousarray(records).view(np.float32).reshape(-1, size // 4), tuple(fields))
+    return from_columns({name: records.reshape(-1)[name] for name in names})
+
+
+def from_columns(columns: Mapping[str, np.ndarray]) -> Cloud:
+    """The cloud with these columns, less those that hold no numbers. Of several values a point, the first is kept."""
+    fields = choose_fields(
+        tuple(name for name, column in columns.items() if column.dtype.kind in "iuf" and 0 not in column.shape[1:])
+    )
+    chosen = [_first_values(columns[name]) for name in fields.values()]
+    step = len(chosen[0]) // _SAMPLE + 1
+    origin = np.zeros(3) + distant_middle(np.column_stack([axis[::step] for axis in chosen[:3]]))
+    points = np.empty((len(chosen[0]), len(chosen)), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
-        for column, name in enumerate(fields):
-            values[:, column] = columns[name]
-    return Cloud(values, fields)
+        for start in range(0, len(points), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            for number, column in enumerate(chosen):
+                points[rows, number] = column[rows] - origin[number] if number < 3 and origin[number] else column[rows]
+    return Cloud(points, tuple(fields), origin=origin)
 
 
-def _is_number(dtype: np.dtype) -> bool:
-    return dtype.kind in "iuf"
+def _first_values(column: np.ndarray) -> np.ndarray:
+    return column if column.ndim == 1 else _first_values(column[:, 0])
+
+
+@functools.lru_cache(256)
+def choose_fields(names: tuple[str, ...]) -> Mapping[str, str]:
+    """A cloud's fields in order, each with its name in the source. Names that start with ``_`` are padding."""
+    given = {name.strip().lower(): name for name in reversed(names) if not name.startswith("_")}
+    if not all(axis in given for axis in AXES):
+        raise ValueError(f"points need the fields x, y and z, got {', '.join(map(repr, names[:20])) or 'none'}")
+    fields = {axis: given.pop(axis) for axis in AXES}
+    if intensity := next((name for name in INTENSITY_NAMES if name in given), None):
+        fields["intensity"] = given.pop(intensity)
+    return fields | dict(sorted(given.items(), key=lambda item: names.index(item[1])))

@@ -1,5 +1,5 @@
 """Reading scans and labels, and writing results."""
 
-from pillarkit.io.scans import read
+from pillarkit.io.scans import frames, read
 
-__all__ = ["read"]
+__all__ = ["frames", "read"]

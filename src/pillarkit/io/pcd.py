@@ -1,0 +1,128 @@
+"""The Point Cloud Library's ``.pcd`` files.
+
+pypcd4 parses the header. The body is read here, because pypcd4 takes a file cut between rows for a smaller cloud,
+allocates whatever the header claims and scrambles compressed fields that have several values.
+"""
+
+import io
+import os
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+import lzf
+import numpy as np
+from pydantic import ValidationError
+from pypcd4 import MetaData
+
+from pillarkit._cloud import Cloud, from_columns, from_records
+
+_HEADER_BYTES = 2**16
+_MOST_POINT_BYTES = 2**16
+_LZF_MOST_RATIO = 88  # three bytes stand for 264 at most
+
+
+def read_pcd(path: Path) -> Cloud:
+    with path.open("rb") as file:
+        header = _read_header(file)
+        dtype, left = _point_type(header), os.fstat(file.fileno()).st_size - file.tell()
+        if header.points == 0 and not (header.data == "ascii" and file.peek(1).strip()):
+            return from_records(np.empty(0, dtype))
+        if header.data == "ascii":
+            return _read_ascii(file, dtype, header.points)
+        if header.data == "binary":
+            if left < header.points * dtype.itemsize:
+                raise ValueError(
+                    f"the header promises {header.points:,} points in {header.points * dtype.itemsize:,} bytes, "
+                    f"but {left:,} bytes follow it; the file is cut short"
+                )
+            records = np.empty(header.points, dtype)
+            file.readinto(records.view(np.uint8).data)
+            return from_records(records)
+        return _read_compressed(file, dtype, header.points, left)
+
+
+def _read_header(file: BinaryIO) -> MetaData:
+    entries: dict[str, list[str]] = {}
+    while "DATA" not in entries:
+        if not (line := file.readline(_HEADER_BYTES)) or file.tell() > _HEADER_BYTES:
+            raise ValueError("expected a PCD header that ends in a DATA line, found none")
+        if words := line.decode("utf-8-sig", "replace").split():
+            entries[words[0].upper()] = words[1:]
+    fields = entries.get("FIELDS", [])
+    # Older versions leave out what has a default.
+    given = {"count": ["1"] * len(fields)} | {
+        key.lower(): entries[key] for key in ("FIELDS", "SIZE", "TYPE", "COUNT") if key in entries
+    }
+    single = {
+        key.lower(): " ".join(entries[key]).lower() for key in ("WIDTH", "HEIGHT", "POINTS", "DATA") if key in entries
+    }
+    try:
+        header = MetaData.model_validate({"width": 0} | ({"points": 0} if "width" in single else {}) | given | single)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ValueError(f"the PCD header's {str(fault['loc'][0]).upper()} is wrong: {fault['msg'].lower()}") from None
+    area = header.width * header.height
+    if "points" not in single:
+        header.points = area
+    if area not in (0, header.points):
+        raise ValueError(
+            f"the PCD header has POINTS {header.points:,}, but WIDTH {header.width:,} and HEIGHT {header.height:,}"
+        )
+    return header
+
+
+def _point_type(header: MetaData) -> np.dtype:
+    if not len(header.fields) == len(header.size) == len(header.type) == len(header.count):
+        raise ValueError(f"the PCD header must give a SIZE, TYPE and COUNT for each of {len(header.fields)} FIELDS")
+    if (size := sum(a * b for a, b in zip(header.size, header.count, strict=True))) > _MOST_POINT_BYTES:
+        raise ValueError(f"expected points of at most {_MOST_POINT_BYTES:,} bytes, but the header says {size:,}")
+    parts = []
+    for number, (name, kind, size, count) in enumerate(
+        zip(header.fields, header.type, header.size, header.count, strict=True)
+    ):
+        if size not in ((4, 8) if kind == "F" else (1, 2, 4, 8)):
+            raise ValueError(f"the field {name!r} has TYPE {kind} and SIZE {size}, which PCD does not have")
+        parts.append((f"_{number}" if name == "_" else name, f"<{kind.lower()}{size}", (count,) * (count > 1)))
+    return np.dtype(parts)
+
+
+def _read_ascii(file: BinaryIO, dtype: np.dtype, count: int) -> Cloud:
+    names = dtype.names or ()
+    # Writers print integer fields as 12.0 or nan, and packed colours as integers whatever their TYPE.
+    as_floats = np.dtype([(name, "f8" if dtype[name] == "f8" else "f4", dtype[name].shape) for name in names])
+    text = file.read().rstrip(b"\0")
+    if not text.strip():
+        raise ValueError(f"the header promises {count:,} points, but none follow it; the file is cut short")
+    try:
+        records = np.loadtxt(io.BytesIO(text), as_floats, ndmin=1, encoding="latin-1")
+    except ValueError as error:
+        raise ValueError(f"the points are damaged or cut short: {str(error).split(';')[0]}") from None
+    if len(records) != count:
+        raise ValueError(f"the header promises {count:,} points, but {len(records):,} follow it")
+    return from_records(records)
+
+
+def _read_compressed(file: BinaryIO, dtype: np.dtype, count: int, left: int) -> Cloud:
+    packed, size = struct.unpack("<II", file.read(8).ljust(8, b"\0"))
+    if left < 8 + packed:
+        raise ValueError(f"expected {8 + packed:,} bytes of compressed points, found {left:,}; the file is cut short")
+    names = list(dtype.names or ())
+    if size != count * dtype.itemsize:  # PCL compresses no padding
+        names = [name for name in names if not name.startswith("_")]
+    if size != count * sum(dtype[name].itemsize for name in names) or size > _LZF_MOST_RATIO * packed:
+        raise ValueError(
+            f"the header promises {count:,} points in {count * dtype.itemsize:,} bytes, "
+            f"but its {packed:,} compressed bytes claim to hold {size:,}"
+        )
+    try:
+        content = lzf.decompress(file.read(packed), size)
+    except ValueError:
+        content = None
+    if content is None or len(content) != size:
+        raise ValueError(f"the compressed points are damaged: they do not unpack to {size:,} bytes")
+    columns, offset = {}, 0
+    for name in names:
+        columns[name] = np.frombuffer(content, dtype[name], count, offset)
+        offset += columns[name].nbytes
+    return from_columns(columns)
