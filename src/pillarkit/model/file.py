@@ -70,7 +70,7 @@ class Model:
                 raise ValueError(f"a model file has at most {MAX_FILE_BYTES:,} bytes, this one {size:,}")
             network = onnx.load_model_from_string(path.read_bytes())
             return cls(network, _read_description(network, verify))
-        except (DecodeError, UnicodeError, json.JSONDecodeError):
+        except (DecodeError, UnicodeError, json.JSONDecodeError, KeyError, TypeError):  # the last two from ONNX
             raise ModelError(f"{path}: not a readable model file; it is damaged, cut short or not ONNX") from None
         except ValueError as error:
             raise ModelError(f"{path}: {one_line(error)}") from None
@@ -112,8 +112,15 @@ def one_line(error: ValueError) -> str:
 
 
 def _checksums(network: onnx.ModelProto, description: str) -> dict[str, int]:
-    weights = {tensor.name: zlib.crc32(tensor.SerializeToString()) for tensor in network.graph.initializer}
-    return {_DESCRIPTION_KEY: zlib.crc32(description.encode()), **weights}
+    """One for each weight and each node's settings, over their values and not over protobuf's encoding of them."""
+    checksums = {_DESCRIPTION_KEY: zlib.crc32(description.encode())}
+    for tensor in network.graph.initializer:
+        values = onnx.numpy_helper.to_array(tensor)
+        checksums[tensor.name] = zlib.crc32(values.tobytes(), zlib.crc32(f"{values.dtype.str}{values.shape}".encode()))
+    for node in network.graph.node:
+        settings = sorted([item.name, item.type, item.i, item.f, item.s.hex(), *item.ints] for item in node.attribute)
+        checksums[f"{node.op_type} {' '.join(node.output)}"] = zlib.crc32(json.dumps(settings).encode())
+    return checksums
 
 
 def _read_description(network: onnx.ModelProto, verify: bool) -> Description:

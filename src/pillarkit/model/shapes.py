@@ -33,6 +33,14 @@ def check_network(network: onnx.ModelProto, description: Description) -> None:
     if len(set(description.head.outputs) & set(outputs)) < len(description.head.outputs):
         raise ValueError(f"the network must have the outputs {list(description.head.outputs)}, got {outputs}")
 
+    defined = {"", *(value.name for value in (*network.graph.input, *network.graph.initializer))}
+    for node in network.graph.node:
+        if missing := [name for name in node.input if name not in defined]:
+            raise ValueError(f"the network is not valid: nothing makes {missing[0]!r} before {node.op_type} reads it")
+        defined.update(node.output)
+    if missing := [name for name in outputs if name not in defined]:
+        raise ValueError(f"the network is not valid: nothing makes its output {missing[0]!r}")
+
     columns, rows, _ = description.grid.cells().shape
     probe = _Probe(network, description)
     if problem := probe.problem(rows, columns):
