@@ -89,7 +89,7 @@ def test_folders_that_do_not_belong_together(folder):
     labels = folder("label_2", CAR, FRAMES[:3])
     with pytest.raises(ValueError, match=r"found none; try .*label_2"):
         evaluate(labels.parent, labels)
-    with pytest.raises(ValueError, match=r"like 000000\.txt; found such as scan\.txt"):
+    with pytest.raises(ValueError, match="as 000000 is; found results for 'scan'"):
         evaluate(labels, folder("other", CAR, ["scan"]))
     with pytest.raises(ValueError, match="expected results in the LiDAR's frame"):
         evaluate(folder("lidar", FORKLIFT, FRAMES[:3]), labels)
@@ -104,3 +104,10 @@ def test_a_bad_line_among_many_files_is_located(folder, bad):
     folder("label_2", f"\n{bad}", FRAMES[3:4])
     with pytest.raises(ValueError, match=r"000003\.txt, line 2: "):
         evaluate(labels, labels)
+
+
+def test_results_of_uncropped_scans_are_pointed_out(folder):
+    beside = CAR.replace("560.00 180.00 650.00", "0 180 0").replace("0.00 1.65", "-30 1.65")
+    report = evaluate(folder("label_2", CAR), folder("results", f"{CAR} 0.5\n{beside} 0.9"))
+    assert report.ap("Car") == 50
+    assert "80 detections lie outside the image" in str(report)

@@ -10,6 +10,7 @@ from pillarkit.cli.bench import bench
 from pillarkit.cli.console import USER_ERRORS, print_error
 from pillarkit.cli.demo import demo
 from pillarkit.cli.detect import detect
+from pillarkit.cli.evaluate import evaluate
 
 app = typer.Typer(
     help="LiDAR 3D detection on the CPU. Start with: pillarkit demo",
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(detect)
+app.command("eval")(evaluate)
 app.command()(bench)
 
 

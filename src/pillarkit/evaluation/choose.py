@@ -16,6 +16,7 @@ Mode = Literal["auto", "kitti", "lidar"]
 Limits = float | Mapping[str, float] | None
 MAX_CLASSES = 1000
 
+_UNSEEN_SHARE = 0.02  # a few boxes of a cropped scan stray over the edge too
 _KITTI_NAMES = {"car", "pedestrian", "cyclist", "van", "truck", "person_sitting", "person", "tram", "misc"}
 
 
@@ -98,12 +99,17 @@ def _explain(report: Report, task: Task, default_classes: bool) -> Iterator[str]
         instead = f"The detections name {_some(detections.names)}" if detections.names else "There are none at all"
         yield f"{_some(undetected)} scored 0, having no detections. {instead}."
     if missed := [n for n in labelled if n not in undetected and not np.any(list(report.curves[n]["loose"].values()))]:
-        yield (
-            f"No detection of {_some(missed)} matches a label. If that is a surprise, check that both sides use the "
-            "same frames, axes and units, and the same height in the box for z."
-        )
+        advice = " Check that both sides use the same frames, axes and units, and the same height in the box for z."
+        yield f"No detection of {_some(missed)} matches a label." + advice * (len(missed + undetected) == len(labelled))
     if report.mode == "kitti" and (few := [n for n in labelled if any(0 < k < SLOTS for k in report.objects[n])]):
         yield f"Under {SLOTS} labels at a difficulty keep even a perfect result below 100 in KITTI's AP: {_some(few)}."
+    if report.mode == "kitti" and isinstance(found := detections.table, KittiLabels):
+        unseen = int((found.image_boxes[:, 2] <= found.image_boxes[:, 0]).sum())
+        if unseen > _UNSEEN_SHARE * len(found):
+            yield (
+                f"{unseen:,} detections lie outside the image, where nothing is labelled, and count as false. "
+                "Published figures are for scans cropped to the camera's view."
+            )
     known = {class_key(name) for name in (*task.classes, *labels.names)}
     if default_classes and (strangers := [name for name in detections.names if class_key(name) not in known]):
         yield f"Detections of {_some(strangers)} were not scored, since no label has that class."

@@ -14,6 +14,7 @@ DONT_CARE = "DontCare"
 KITTI_FIELDS = "type truncated occluded alpha left top right bottom h w l x y z rotation_y"
 LIDAR_FIELDS = "x y z dx dy dz yaw class"
 MAX_NAME_LENGTH = 100
+Locator = Callable[[int], str]  # where a row came from, for messages
 
 _LAYOUTS = {8: LIDAR_FIELDS, 9: LIDAR_FIELDS, 15: KITTI_FIELDS, 16: KITTI_FIELDS}
 _LARGEST = float(np.finfo(np.float32).max)
@@ -29,6 +30,11 @@ class LidarLabels:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def split(self, counts: np.ndarray) -> list["LidarLabels"]:
+        """Consecutive runs of `counts` rows."""
+        runs = itertools.starmap(slice, itertools.pairwise([0, *counts.cumsum().tolist()]))
+        return [LidarLabels(self.boxes[rows], self.names[rows], self.scores[rows]) for rows in runs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,26 +111,39 @@ def read_label_files(
                 tokens.append("1")
         ends.append(len(names))
 
-    layout = layout or KITTI_FIELDS
-    columns = [field for field in layout.split() if field not in ("type", "class")] + ["score"]
-    values = _parse_numbers(tokens, columns, locate)
+    parse = parse_lidar_rows if layout == LIDAR_FIELDS else _parse_kitti_rows
+    return parse(names, tokens, locate, need_boxes), np.diff(np.array([0, *ends]))
+
+
+def parse_lidar_rows(names: list[str], tokens: list[str], locate: Locator, need_boxes: bool = False) -> LidarLabels:
+    """`tokens` are the box and the score of each row in turn."""
+    values = _parse_numbers(tokens, [*LIDAR_FIELDS.split()[:-1], "score"], locate)
+    _check_sides(values[:, 3:6], np.zeros(len(values), bool), need_boxes, locate)
+    return LidarLabels(values[:, :7], _name_array(names, locate), values[:, 7])
+
+
+def _parse_kitti_rows(names: list[str], tokens: list[str], locate: Locator, need_boxes: bool = False) -> KittiLabels:
+    values = _parse_numbers(tokens, [*KITTI_FIELDS.split()[1:], "score"], locate)
+    labels, sides = _kitti_labels(_name_array(names, locate), values), values[:, 7:10]
+    excused = (labels.names == DONT_CARE) | ((sides == -1).all(axis=1) & (not need_boxes))
+    _check_sides(sides, excused, need_boxes, locate)
+    return labels
+
+
+def _name_array(names: list[str], locate: Locator) -> np.ndarray:
     for name in dict.fromkeys(names):
-        if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise ValueError(
-                f"{locate(names.index(name))}: a class name must be at most {MAX_NAME_LENGTH} printable characters, "
+                f"{locate(names.index(name))}: a class name must be 1 to {MAX_NAME_LENGTH} printable characters, "
                 f"got {name[: MAX_NAME_LENGTH + 1]!r}"
             )
-    labels: KittiLabels | LidarLabels
-    if layout == KITTI_FIELDS:
-        labels = _kitti_labels(np.array(names, str), values)
-        sides = values[:, 7:10]
-        excused = (labels.names == DONT_CARE) | ((sides == -1).all(axis=1) & (not need_boxes))
-    else:
-        labels = LidarLabels(values[:, :7], np.array(names, str), values[:, 7])
-        sides, excused = values[:, 3:6], np.zeros(len(values), bool)
-    for row in np.flatnonzero((sides <= 0 if need_boxes else sides < 0).any(axis=1) & ~excused):
-        raise ValueError(f"{locate(int(row))}: the box's sides must be positive, got {sides[row].tolist()}")
-    return labels, np.diff(np.array([0, *ends]))
+    return np.array(names, str)
+
+
+def _check_sides(sides: np.ndarray, excused: np.ndarray, need_boxes: bool, locate: Locator) -> None:
+    if (bad := (sides <= 0 if need_boxes else sides < 0).any(axis=1) & ~excused).any():
+        row = int(bad.argmax())
+        raise ValueError(f"{locate(row)}: the box's sides must be positive, got {sides[row].tolist()}")
 
 
 def _kitti_labels(names: np.ndarray, values: np.ndarray) -> KittiLabels:
@@ -142,7 +161,7 @@ def _describe_width(fields: list[str], width: int, layout: str, first: str) -> s
     return f"expected {expected}; found {len(fields)} in {' '.join(fields)[:160]!r}"
 
 
-def _parse_numbers(tokens: list[str], columns: list[str], locate: Callable[[int], str]) -> np.ndarray:
+def _parse_numbers(tokens: list[str], columns: list[str], locate: Locator) -> np.ndarray:
     try:
         values = np.fromiter(map(float, tokens), np.float64, len(tokens))
         if (np.abs(values) <= _LARGEST).all():
