@@ -61,6 +61,12 @@ def test_detects_files_are_scored(run, tmp_path, suffix, one_file):
     }
 
 
+def test_csv_as_a_spreadsheet_saves_it(run, tmp_path):
+    text = results.CSV_HEADER + written(".csv", "1", 2) + written(".csv", "2", 2) + "," * 10
+    (tmp_path / "all.csv").write_text(text.replace(",", ";"), "utf-8-sig", newline="\r\n")
+    assert json.loads(run("all.csv", "--json")[1])["R40"]["traffic_cone"]["strict"]["3d"] == [100]
+
+
 def test_table_plot_and_rules(run, tmp_path):
     status, output, errors = run(
         "labels", "--classes", "traffic cone,Bus", "--iou", "traffic_cone=0.3", "--plot", "a.png"
@@ -82,7 +88,8 @@ def test_table_plot_and_rules(run, tmp_path):
         ("000001.json", '\n{"detections": [{"class": "a", "box": [1]}]}', "line 2, detection 1: expected"),
         ("000001.json", written(".json", "a", 2).replace("0.9", "null"), "detection 1: score must be a finite number"),
         ("000001.json", written(".json", "a", 1) + written(".json", "b", 1), "one scan, found 2"),
-        ("000001.csv", results.CSV_HEADER.replace(",", ";"), "line 1: expected a header"),
+        ("000001.csv", results.CSV_HEADER.replace("score", "p"), "line 1: expected a header"),
+        ("000001.csv", "Results\n" + results.CSV_HEADER, "on the first line, got 'Results'"),
         ("000001.csv", results.CSV_HEADER + written(".csv", "a", 2)[:-12], "line 3: expected 11 cells"),
         ("000001.csv", results.CSV_HEADER + written(".csv", "a", 2).replace("2.5", "-2.5"), "line 2: the box's sides"),
     ],

@@ -19,6 +19,7 @@ SUFFIXES = (".json", ".jsonl", ".csv")
 # A scan's name, where the row stands, its class, and its box and score as text. An empty scan has a row of no numbers.
 _Row = tuple[str, str, str, list[str]]
 _COLUMNS = ("class", *BOX_COLUMNS, "score")
+_HEADER = f"a header with {', '.join(_COLUMNS)}"
 _CONTENT = re.compile(r"\S")
 _FORMULA_GUARD = re.compile(r"^'(?=[\t\r]|\s*[=+\-@])")
 
@@ -68,7 +69,8 @@ def _json_rows(path: StrPath, text: str) -> Iterator[_Row]:
 def _record_rows(place: str, record: Any) -> Iterator[_Row]:
     if not isinstance(record, dict) or not isinstance(record.get("detections"), list):
         raise ValueError(f'{place}: expected an object with a list of "detections", as `pillarkit detect` writes')
-    if (version := record.get("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
+    version = str(record.get("format_version", 1)).removesuffix(".0")
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ValueError(f"{place}: expected a format_version up to {FORMAT_VERSION}, got {version}; upgrade pillarkit")
     scan = str(record.get("scan", ""))
     yield scan, place, "", []
@@ -82,7 +84,13 @@ def _record_rows(place: str, record: Any) -> Iterator[_Row]:
 
 
 def _csv_rows(path: StrPath, text: str) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
+    if not (first_line := text.lstrip()[:1000].partition("\n")[0]):
+        return
+    try:
+        delimiter = csv.Sniffer().sniff(first_line, ",;\t").delimiter
+    except csv.Error:
+        raise ValueError(f"{path}: expected {_HEADER} on the first line, got {first_line[:160]!r}") from None
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     header: dict[str, int] = {}
     width = 0
     try:
@@ -93,10 +101,7 @@ def _csv_rows(path: StrPath, text: str) -> Iterator[_Row]:
             if not header:
                 header, width = {cell.casefold(): index for index, cell in enumerate(cells)}, len(cells)
                 if not header.keys() >= set(_COLUMNS):
-                    raise ValueError(
-                        f"{place}: expected a header with {', '.join(_COLUMNS)}, parted by commas, "
-                        f"got {','.join(cells)[:160]!r}"
-                    )
+                    raise ValueError(f"{place}: expected {_HEADER}, got {delimiter.join(cells)[:160]!r}")
                 continue
             if len(cells) != width:
                 raise ValueError(f"{place}: expected {width} cells, as in the header, found {len(cells)}")
