@@ -63,7 +63,7 @@ class Workspace:
         self._arena = aligned_empty(plan.rows * GROUP + threads * plan.scratch_size)
         self._arena[: len(plan.constants)] = plan.constants
         self._index = plan.background.copy()
-        self._counters = np.zeros(len(plan.steps) * run.COUNTERS_PER_STEP, np.int64)
+        self._counters = np.zeros((len(plan.steps), 1 + threads, run.COUNTER_SPACING), np.int64)
         self._placed = np.empty((0, 3), np.int32)
         self._marks = np.empty(self.shape, np.bool_)
         self._padding = np.full(plan.steps[plan.class_steps.start]["channels"], -np.inf, np.float32)
@@ -84,7 +84,7 @@ class Workspace:
     def _run(self, first: int, stop: int, cells: np.ndarray | None, threads: int) -> None:
         self._counters.fill(0)
         arguments = (first, stop, _NO_CELLS if cells is None else cells, cells is not None, threads, *self._shared)
-        run_shares(lambda thread: run.run_steps(*arguments, *self._private[thread]), threads)
+        run_shares(lambda thread: run.run_steps(*arguments, thread, *self._private[thread]), threads)
 
     def compute_backgrounds(self) -> None:
         plan = self._plan

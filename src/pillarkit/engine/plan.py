@@ -2,21 +2,21 @@
 
 import itertools
 import math
-import os
 
 import numpy as np
 
 from pillarkit.engine.background import Kinds, background_kinds
 from pillarkit.engine.kernels import layout
 from pillarkit.engine.kernels.compute import tile_scratch
-from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK
+from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK, ROWS
 from pillarkit.engine.kernels.schemes import PRODUCTS, SCHEMES
 from pillarkit.engine.layers import Convolution, Layer, Parts, Sum, in_order
 from pillarkit.engine.weights import WeightPacker, padded
 
-_TILES = int(os.environ.get("TILES", 24))
-_CELLS = int(os.environ.get("CELLS", 96))
-_OFF = os.environ.get("OFF", "")
+# Work in one task. Where the weights fit the second-level cache, few tiles keep their products there too. Where
+# they do not, each task streams them from memory, and many tiles share that cost.
+_CACHED_WEIGHT_BYTES = 600_000
+_FEW_TILES, _MANY_TILES, _PROJECTED_CELLS = 4 * ROWS, 10 * ROWS, 16 * ROWS
 
 
 class Plan:
@@ -120,7 +120,7 @@ class Plan:
         step = self._step[layer]
         step["kind"] = layout.DIRECT
         if layer.projection:
-            step["block"], step["hidden"] = _CELLS, padded(len(layer.bias))
+            step["block"], step["hidden"] = _PROJECTED_CELLS, padded(len(layer.bias))
             step["projection"] = self._packer.add_matrix(layer.projection.weights[0][0, 0])
             step["projection_bias"] = self._add_bias(layer.projection.bias)
             self.scratch_size = max(self.scratch_size, int(step["block"] * step["hidden"]))
@@ -135,7 +135,8 @@ class Plan:
         step["first_source"], step["sources"] = len(self._reads), len(sources)
         self._reads += [(source["map"], source["channels"], 0) for source in sources]
         step["weights"] = self._packer.add_tiled(layer.weights, SCHEMES[scheme])
-        step["block"] = _TILES
+        cached = 4 * PRODUCTS[scheme] * depth * step["channels"] <= _CACHED_WEIGHT_BYTES
+        step["block"] = _FEW_TILES if cached else _MANY_TILES
         scratch = tile_scratch(PRODUCTS[scheme], int(step["block"]), depth, int(step["channels"]))
         self.scratch_size = max(self.scratch_size, scratch)
 
@@ -173,6 +174,8 @@ def _choose_scheme(layer: Layer) -> int | None:
     """The Winograd scheme for this layer, if one pays. On the canvas, skipping the empty cells saves more."""
     if all(not source.sources for source in layer.sources):
         return None
-    return next(
-        (n for n, scheme in enumerate(SCHEMES) if all(map(scheme.fits, layer.taps)) and str(n) not in _OFF), None
-    )
+    weights = padded(len(layer.bias)) * sum(padded(source.channels) for source in layer.sources)
+    for number, scheme in enumerate(SCHEMES):
+        if all(map(scheme.fits, layer.taps)) and weights >= scheme.least_weights:
+            return number
+    return None

@@ -9,8 +9,7 @@ from pillarkit.engine.kernels.compute import add_cells, convolve_cells, convolve
 from pillarkit.engine.kernels.layout import CANVAS, DIRECT, GROUP, MARGIN, ROWS, SUM
 from pillarkit.engine.kernels.reach import choose_work
 
-COUNTERS_PER_STEP = 16  # tasks claimed and tasks done, a cache line apart
-_DONE = 8
+COUNTER_SPACING = 8  # a cache line; each step has a counter of tasks done, then one of tasks claimed for each thread
 
 
 @kernel
@@ -49,11 +48,12 @@ def run_steps(
     counts: np.ndarray,
     line: np.ndarray,
     counters: np.ndarray,
+    thread: int,
     scratch: int,
     table: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
-    """Run ``steps[first:stop]``. Every thread calls this, with its own last three arguments, and claims tasks.
+    """Run ``steps[first:stop]``. Every thread calls this, with its own last four arguments, and claims tasks.
 
     A thread waits only for tasks that another has begun, so any of them may come late or never. A step's first task
     chooses the work of the next step. How cells fall into tasks changes no result.
@@ -70,10 +70,15 @@ def run_steps(
             blocks = min((blocks + threads - 1) // threads * threads, (most + ROWS - 1) // ROWS)
         tasks = 1 + blocks * phase_count
 
-        while True:
-            task = increment(counters, number * COUNTERS_PER_STEP)
-            if task >= tasks:
-                break
+        done, helped = number * (counters.shape[1] * COUNTER_SPACING), 0
+        while helped < threads:
+            # A thread's own tasks cover the same part of the map in every step, so their input is in its cache.
+            owner = (thread + helped) % threads
+            first_own = 1 + (tasks - 1) * owner // threads if owner else 0
+            task = first_own + increment(counters, done + (1 + owner) * COUNTER_SPACING)
+            if task > (tasks - 1) * (owner + 1) // threads:
+                helped += 1
+                continue
             if task > 0:
                 block, phase = divmod(task - 1, phase_count)
                 count = counts[step.first_phase + phase]
@@ -90,8 +95,8 @@ def run_steps(
                     convolve_tiles(step, sources, own, weights, arena, index, scratch, table, offsets)
             elif number + 1 < stop:
                 choose_work(steps[number + 1], phases, reads, background, index, items, counts, line, cells, use_cells)
-            increment(counters, number * COUNTERS_PER_STEP + _DONE)
-        wait_for(counters, number * COUNTERS_PER_STEP + _DONE, tasks)
+            increment(counters, done)
+        wait_for(counters, done, tasks)
 
 
 @kernel

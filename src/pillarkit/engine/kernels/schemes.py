@@ -6,12 +6,12 @@ import numpy as np
 
 from pillarkit.engine.layers import Taps
 
-# Interpolation points, by how many are needed. These lose less to rounding than the usual 0, 1, -1, 2, -2.
+# Interpolation points, by how many are needed. They are chosen to lose little to rounding.
 _POINTS = {
     4: (0, 1, -1, 0.5),
     5: (0, 0.625, -0.625, 1.5, -1.5),
+    7: (0, 1, -1, 2, -2, 0.5, -0.5),
 }
-_OUTPUTS = 4  # for each phase
 
 
 class Scheme(NamedTuple):
@@ -19,6 +19,7 @@ class Scheme(NamedTuple):
     input: np.ndarray
     filter: np.ndarray
     output: np.ndarray
+    least_weights: int  # input times output channels, below which its transforms cost more than it saves
 
     def fits(self, taps: Taps) -> bool:
         """Whether `taps` are this scheme's, up to a shift."""
@@ -46,26 +47,28 @@ def _cook_toom(outputs: int, length: int) -> tuple[np.ndarray, np.ndarray, np.nd
     return interpolation / scale, evaluation(length) * scale, evaluation(outputs).T
 
 
-def _scheme(taps: Taps) -> Scheme:
-    """Strides split a convolution into plain ones, over every other input or for every other output."""
+def _scheme(taps: Taps, tile: int, least_weights: int = 0) -> Scheme:
+    """`tile` outputs for each phase. Strides split a convolution into plain ones, over alternate inputs or outputs."""
     taps = _from_zero(taps)
     period, kernel = len(taps.phases), len(taps.offsets)
-    window = (_OUTPUTS - 1) * taps.step + max(taps.offsets) + 1
+    window = (tile - 1) * taps.step + max(taps.offsets) + 1
     inputs, filters, outputs = [], [], []
     for phase, phase_taps in enumerate(taps.phases):
         for residue in range(taps.step):
             offsets, weights = zip(*sorted(tap for tap in phase_taps if tap[0] % taps.step == residue), strict=True)
-            own_input, own_filter, own_output = _cook_toom(_OUTPUTS, len(weights))
+            own_input, own_filter, own_output = _cook_toom(tile, len(weights))
             inputs.append(own_input @ np.eye(window)[offsets[0] :: taps.step][: len(own_input)])
             filters.append(own_filter @ np.eye(kernel)[list(weights)])
-            outputs.append(np.eye(_OUTPUTS * period)[:, phase::period] @ own_output)
-    return Scheme(taps, np.vstack(inputs), np.vstack(filters), np.hstack(outputs))
+            outputs.append(np.eye(tile * period)[:, phase::period] @ own_output)
+    return Scheme(taps, np.vstack(inputs), np.vstack(filters), np.hstack(outputs), least_weights)
 
 
+# The first that fits a layer is taken.
 SCHEMES = (
-    _scheme(Taps.of_convolution(3, 1, 1)),  # 36 products for 144 multiply-adds
-    _scheme(Taps.of_convolution(3, 2, 1)),  # 81 for 144
-    _scheme(Taps.of_transposed(4, 2, 1)),  # 100 for 256
+    _scheme(Taps.of_convolution(3, 1, 1), 6, least_weights=128 * 128),  # 64 products for 324 multiply-adds
+    _scheme(Taps.of_convolution(3, 1, 1), 4),  # 36 for 144
+    _scheme(Taps.of_convolution(3, 2, 1), 4),  # 81 for 144
+    _scheme(Taps.of_transposed(4, 2, 1), 4),  # 100 for 256
 )
 PRODUCTS = tuple(len(scheme.input) ** 2 for scheme in SCHEMES)
 TILE_SIDES = tuple(len(scheme.output) for scheme in SCHEMES)
