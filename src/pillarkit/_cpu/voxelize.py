@@ -81,8 +81,8 @@ def _locate_rows(values: np.ndarray, columns: int, checked: int, bounds: np.ndar
         y = (values[np.uintp(row + 1)] - low_y) / size_y
         z = (values[np.uintp(row + 2)] - low_z) / size_z
         valid = True
-        for column in range(checked):
-            valid &= abs(values[np.uintp(row + column)]) <= LARGEST_VALUE
+        for column in range(columns):
+            valid &= (abs(values[np.uintp(row + column)]) <= LARGEST_VALUE) | (column >= checked)
         # Tested as floats, in a form that NaN fails: cast to an integer, NaN is 0 on ARM.
         inside = valid & (x >= least) & (x < side_x) & (y >= least) & (y < side_y) & (z >= least) & (z < side_z)
         key = (np.int64(np.int32(z)) << 2 * _BITS) | (np.int64(np.int32(y)) << _BITS) | np.int64(np.int32(x))
@@ -92,14 +92,14 @@ def _locate_rows(values: np.ndarray, columns: int, checked: int, bounds: np.ndar
 @kernel
 def _locate(values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray) -> None:
     # With a constant row length, LLVM turns the loop into vector loads and shuffles.
-    if columns == 4 and checked == 4:
-        _locate_rows(values, 4, 4, bounds, keys)
+    if columns == 3:
+        _locate_rows(values, 3, checked, bounds, keys)
     elif columns == 4:
-        _locate_rows(values, 4, 3, bounds, keys)
-    elif columns == 3:
-        _locate_rows(values, 3, 3, bounds, keys)
-    elif checked == 3:
-        _locate_rows(values, columns, 3, bounds, keys)
+        _locate_rows(values, 4, checked, bounds, keys)
+    elif columns == 5:
+        _locate_rows(values, 5, checked, bounds, keys)
+    elif columns == 6:
+        _locate_rows(values, 6, checked, bounds, keys)
     else:
         _locate_rows(values, columns, checked, bounds, keys)
 
