@@ -77,10 +77,7 @@ def test_openpcdet_results_on_the_validation_split(shared, split):
     report = evaluate(*split, ids=shared / "peers/kitti_eval/ids.txt")
     figures, expected = report.to_dict(), json.loads((shared / "peers/kitti_eval/expected.json").read_text())
     assert (report.frames, report.detections, report.notes) == (expected["frames"], expected["detections"], ())
-    # One pedestrian's 3D IoU is 0.499997, which OpenPCDet's float32 arithmetic puts above 0.5. That is the only gap.
-    admitting_it = evaluate(*split, classes=["Pedestrian"], iou=0.49999).to_dict()
     for recall in "R11", "R40":
-        figures[recall]["Pedestrian"]["strict"]["3d"] = admitting_it[recall]["Pedestrian"]["strict"]["3d"]
         for name, overlaps in expected[recall].items():
             for overlap, metrics in overlaps.items():
                 assert figures[recall][name][overlap].keys() == metrics.keys()

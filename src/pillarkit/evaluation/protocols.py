@@ -9,6 +9,7 @@ import numpy as np
 from pillarkit.evaluation.curves import SLOTS, Side, exact_ranks, kitti_ranks, precision_curves
 from pillarkit.evaluation.pairs import Placed, box_pairs, image_pairs
 from pillarkit.evaluation.report import OVERLAPS, Report
+from pillarkit.evaluation.rounding import round_near_limits
 from pillarkit.io.kitti import as_field, upright_boxes
 from pillarkit.io.labels import DONT_CARE, KittiLabels, LidarLabels
 
@@ -73,6 +74,11 @@ def score_kitti(task: Task, notes: Sequence[str]) -> Report:
     pairs |= box_pairs(
         Placed(truth_boxes, labels.frames, truth_rows & relevant), Placed(found_boxes, detections.frames, found_rows)
     )
+    all_limits = {limit for name in task.classes for limit in task.limits(name).values()}
+    for metric in "bev", "3d":
+        pairs[metric] = round_near_limits(
+            pairs[metric], truth.camera_boxes, found.camera_boxes, all_limits, solid=metric == "3d"
+        )
     regions = Placed(truth.image_boxes, labels.frames, truth.names == DONT_CARE)
     covered, cover = image_pairs(regions, everything, share_of_detection=True), np.zeros(len(found))
     np.maximum.at(cover, covered.detections, covered.overlaps)
