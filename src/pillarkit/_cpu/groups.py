@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from pillarkit._checks import read_only
+from pillarkit._cpu.blocks import allocate, zeros
 from pillarkit._cpu.hits import BOX, GROUPS, HEADER, LENGTH
-from pillarkit._cpu.jit import inline, kernel
-from pillarkit._cpu.lanes import HAS_FLOAT16, full_like, load_like, store, where, zeros_for
+from pillarkit._cpu.jit import inline, kernel, subroutine
+from pillarkit._cpu.lanes import HAS_FLOAT16, count_true, full_like, load_like, prefetch, store, where, zeros_for
+from pillarkit._cpu.simd import CACHE_LINE
 from pillarkit._cpu.target import LANES
 from pillarkit._cpu.threads import run_range
 
 MAX, MEAN, SUM = range(3)
 _WIDE = 4 * LANES
 _SLAB = 64  # the fewest channels that a thread takes in the backward pass
+_REUSE = 64  # hits for each point, from which slabs are copied
 
 
 def as_stored(array: np.ndarray) -> np.ndarray:
@@ -130,32 +134,50 @@ def _spread(
         store(sums, at, load_like(zero, sums, at, rest) + grad, rest)
 
 
+@subroutine
+def _all_can_win(features: np.ndarray) -> bool:
+    zero, winning = zeros_for(features, LANES), 0
+    for at in range(0, features.size, LANES):
+        winning += count_true(load_like(zero, features, at, features.size - at) > -np.inf)
+    return winning == features.size + -features.size % LANES
+
+
 @kernel
-def _spread_slabs(
-    start: int,
-    stop: int,
+def _spread_channels(
+    begin: int,
+    end: int,
     records: np.ndarray,
     starts: np.ndarray,
     features: np.ndarray,
     mode: int,
     grads: np.ndarray,
+    channels: int,
+    skipped: int,
     sums: np.ndarray,
 ) -> None:
-    wide, narrow, channels = zeros_for(features, _WIDE), zeros_for(features, LANES), features.shape[1]
-    begin, end = start * _SLAB, min(stop * _SLAB, channels)
+    """`features` and `sums` may hold only some of the `channels` of `grads`, after `skipped` others."""
+    wide, narrow = zeros_for(features, _WIDE), zeros_for(features, LANES)
+    # A point alone in its cell then wins every channel, and its features need not be read.
+    lone_mode = SUM if mode != MAX or (len(records) > 2 * len(features) and _all_can_win(features)) else MAX
     for box in range(len(starts)):
         cells, counts, points = unpack(records, starts[box])
-        last = 0
+        following = min(box + 1, len(starts) - 1)
+        upcoming, last = unpack(records, starts[following])[0], 0
         for index in range(len(cells)):
+            if index < len(upcoming):  # occupied cells are too scattered for the CPU to foresee
+                row = following * grads.shape[1] + upcoming[index] * channels + skipped + begin
+                for offset in range(0, _SLAB, CACHE_LINE):
+                    prefetch(grads, row + offset)
             group, channel = (points, last, last + counts[index]), begin
-            row, last = box * grads.shape[1] + cells[index] * channels, group[2]
+            row, last = box * grads.shape[1] + cells[index] * channels + skipped, group[2]
+            rule = lone_mode if counts[index] == 1 else mode
             while channel + _WIDE <= end:
-                _spread(wide, None, load_like(wide, grads, row + channel, None), features, channel, group, mode, sums)
+                _spread(wide, None, load_like(wide, grads, row + channel, None), features, channel, group, rule, sums)
                 channel += _WIDE
             while channel < end:
                 rest = end - channel
                 grad = load_like(narrow, grads, row + channel, rest)
-                _spread(narrow, rest, grad, features, channel, group, mode, sums)
+                _spread(narrow, rest, grad, features, channel, group, rule, sums)
                 channel += LANES
 
 
@@ -181,9 +203,25 @@ def spread_gradient(records: np.ndarray, features: np.ndarray, mode: int, grads:
     """
     starts = np.empty(len(grads), np.int64)
     _locate(records, starts)
-    sums = np.zeros(features.shape, np.float64 if features.dtype == np.float64 else np.float32)
-    slabs = -(-features.shape[1] // _SLAB)
-    run_range(_spread_slabs, slabs, records, starts, features, mode, grads, sums, grain=30_000 // (len(records) + 1))
+    count, channels = features.shape
+    sums = zeros(features.shape, np.float64 if features.dtype == np.float64 else np.float32)
+
+    def in_place(start: int, stop: int) -> None:
+        begin, end = start * _SLAB, min(stop * _SLAB, channels)
+        _spread_channels(begin, end, records, starts, features, mode, grads, channels, 0, sums)
+
+    def through_copies(start: int, stop: int) -> None:
+        for begin in range(start * _SLAB, stop * _SLAB, _SLAB):
+            columns = slice(begin, min(begin + _SLAB, channels))
+            width = columns.stop - begin
+            slab, slab_sums = allocate((count, width), features.dtype)[0], zeros((count, width), sums.dtype)
+            slab[:] = features[:, columns]
+            _spread_channels(0, width, records, starts, read_only(slab), mode, grads, channels, begin, slab_sums)
+            sums[:, columns] = slab_sums
+
+    # Where points are in many boxes, it pays to copy out a slab of channels that stays in the cache.
+    share = through_copies if len(records) > _REUSE * count else in_place
+    run_range(share, -(-channels // _SLAB), grain=30_000 // (len(records) + 1))
     if sums.dtype == features.dtype:
         return sums
     out = np.empty(features.shape, features.dtype)

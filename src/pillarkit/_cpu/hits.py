@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.jit import inline, kernel, subroutine
 from pillarkit._cpu.lanes import count_true, full_like, load, store, store_compacted, truncate, where
 from pillarkit._cpu.target import LANES
@@ -38,6 +39,12 @@ def _pad(xyz: np.ndarray, end: int) -> None:
     store(xyz, end, full_like(load(xyz, 0), np.nan), None)
 
 
+@inline
+def _after(end: int) -> int:
+    """The first aligned place past a run and its padding."""
+    return (end + 2 * LANES - 1) & -LANES
+
+
 @subroutine
 def _describe(boxes: np.ndarray, first: int, margin: float, epsilon: float, shapes: np.ndarray) -> None:
     """Each box's cosine and sine, and bounds that allow for rounding in the inside test."""
@@ -58,7 +65,7 @@ def _describe(boxes: np.ndarray, first: int, margin: float, epsilon: float, shap
 @subroutine
 def _filter(xyz: np.ndarray, ids: np.ndarray, begin: int, end: int, bounds: Any) -> int:
     """Copy the points of a run that lie within `bounds` to just after it. Returns where the copy ends."""
-    row, top = xyz.shape[1], end + LANES
+    row, top = xyz.shape[1], _after(end)
     for i in range(begin, end, LANES):
         x, y = load(xyz, i), load(xyz, row + i)
         near = (x >= bounds[0]) & (y >= bounds[1]) & (x <= bounds[2]) & (y <= bounds[3])
@@ -168,8 +175,8 @@ def _search(
 ) -> tuple[int, int]:
     """Record boxes until `records` is full. Returns how many boxes are done, to go on from, and the values written."""
     total, size, row = len(shapes), len(points), xyz.shape[1]
-    order, stack, ids = work[:total], work[total : total + 3 * _DEPTH], work[total + 3 * _DEPTH :]
-    tally = ids[row:]
+    ids, order, work = work[:row], work[row : row + total], work[row + total :]
+    stack, tally = work[: 3 * _DEPTH], work[3 * _DEPTH :]
     if done == 0:
         _describe(boxes, first, rules[5], np.float64(np.finfo(xyz.dtype).eps), shapes)
         for i in range(total):
@@ -188,7 +195,7 @@ def _search(
             bounds, axis, middle, scattered = _enclose(shapes, order[done:stop])
             top = _filter(xyz, ids, begin, end, bounds)
             if 2 * (top - end) <= end - begin:  # keeping only copies that halve a run bounds the memory
-                begin, end = end + LANES, top
+                begin, end = _after(end), top
             if stop - done > _LEAF_BOXES and depth + 6 <= len(stack) and scattered:
                 split = done
                 for i in range(done, stop):
@@ -217,10 +224,10 @@ def _search(
 def search(boxes: np.ndarray, start: int, stop: int, points: np.ndarray, cells: Cells) -> Iterator[np.ndarray]:
     """Yield the records of ``boxes[start:stop]`` in batches. Each batch overwrites the last."""
     total, size, cell_count = stop - start, len(points), math.prod(cells.shape)
-    row = 2 * size + 4 * LANES
-    shapes, xyz = np.empty((total, 8)), np.empty((3, row), points.dtype)
+    row = (2 * size + 6 * LANES) & -LANES
+    shapes, xyz = np.empty((total, 8)), allocate((3, row), points.dtype)[0]
     found = np.empty((3, size + LANES), np.int32)
-    work = np.empty(total + 3 * _DEPTH + row + cell_count, np.int32)
+    work = allocate((row + total + 3 * _DEPTH + cell_count,), np.int32)[0]
     longest = HEADER + 2 * min(size, cell_count) + size + 2
     records = np.empty(min(total * longest, longest + _BATCH), np.int32)
     rules = (*cells.shape, cells.max_points, cells.from_bottom, cells.margin)

@@ -151,6 +151,15 @@ def store(typing: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, args[0], args[1], 1), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
 def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
     """`other` may be a scalar."""
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pillarkit._checks import read_only
+from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.groups import MAX, as_stored, from_stored, reduce_groups, spread_gradient, unpack, write_argmax
 from pillarkit._cpu.hits import BOX, LENGTH, Cells, search
 from pillarkit._cpu.jit import kernel
 from pillarkit._cpu.threads import run_range
 
-_FRESH_BYTES = 32 << 20
 
 
 class Pooling(NamedTuple):
@@ -65,12 +65,11 @@ def _by_box(array: np.ndarray) -> np.ndarray:
 def forward(job: Pooling, keep_records: bool) -> tuple[np.ndarray, np.ndarray]:
     """The pooled features, and the records that `backward` needs (empty unless kept)."""
     features, shape, batches = read_only(as_stored(job.features)), job.shape, []
-    fresh = math.prod(shape) * features.itemsize >= _FRESH_BYTES
-    pooled = (np.zeros if fresh else np.empty)(shape, features.dtype)
+    pooled, zero = allocate(shape, features.dtype)
     rows = _by_box(pooled)
 
     def use(records: np.ndarray) -> None:
-        reduce_groups(records, features, job.mode, 0.0, not fresh, rows)
+        reduce_groups(records, features, job.mode, 0.0, not zero, rows)
         if keep_records:
             batches.append(records.copy())
 

@@ -9,6 +9,7 @@ from torch import Tensor
 import pillarkit.torch as pkt
 from pillarkit._checks import check_shape
 from pillarkit.ops.roiaware_pool3d import Mode
+from pillarkit.torch._boxes import find_boxes_of
 from pillarkit.torch._tensors import check_tensors
 
 SIDE_MARGIN = 1e-5  # OpenPCDet's, which takes in the points on a side face
@@ -34,13 +35,11 @@ def per_frame(operator: Callable[..., tuple[Tensor, ...]], **batches: Tensor) ->
     return tuple(parts[0][None] if frames == 1 else torch.stack(parts) for parts in zip(*results, strict=True))
 
 
-def batched_points_in_boxes(points: Tensor, boxes: Tensor, **options: Any) -> Tensor:
-    (found,) = per_frame(lambda *frame: (pkt.points_in_boxes(*frame, **options),), points=points, boxes=boxes)
-    return as_int32(found)
-
-
-def as_int32(values: Tensor) -> Tensor:
-    return values.int()
+def batched_points_in_boxes(
+    points: Tensor, boxes: Tensor, *, all_boxes: bool = False, origin: str = "center", margin: float = 0.0
+) -> Tensor:
+    flags = torch.int32 if all_boxes else None
+    return per_frame(lambda p, b: (find_boxes_of(p, b, flags, origin, margin),), points=points, boxes=boxes)[0]
 
 
 def batched_roipoint_pool(points: Tensor, features: Tensor, boxes: Tensor, count: int, **options: Any) -> Any:

@@ -14,6 +14,7 @@ import pillarkit.torch as pkt
 from pillarkit.compat import _adapters as adapters
 from pillarkit.compat._adapters import SIDE_MARGIN
 from pillarkit.ops.roiaware_pool3d import Mode, OutSize, check_options
+from pillarkit.torch._boxes import find_boxes_of
 
 __all__ = [
     "RoIAwarePool3d",
@@ -68,8 +69,7 @@ def points_in_boxes_gpu(points: Tensor, boxes: Tensor) -> Tensor:
 
 def points_in_boxes_cpu(points: Any, boxes: Any) -> Any:
     """int32 [T, P]: 1 where a box, widened by 1 cm, holds a point. An array if `boxes` is one."""
-    inside = pkt.points_in_boxes(_as_tensor(points).float(), _as_tensor(boxes).float(), all_boxes=True, margin=1e-2)
-    return _like(boxes, adapters.as_int32(inside.T))
+    return _like(boxes, find_boxes_of(_as_tensor(points), _as_tensor(boxes), torch.int32, "center", 1e-2).T)
 
 
 def boxes_iou_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:

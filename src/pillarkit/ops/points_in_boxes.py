@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from pillarkit._checks import check_output_size
 from pillarkit._cloud import Points
+from pillarkit._cpu.blocks import zeros
 from pillarkit._cpu.hits import Cells
 from pillarkit._cpu.points_in_boxes import mark
 from pillarkit.ops._arguments import Origin, as_geometry, check_faces
@@ -31,12 +32,16 @@ def points_in_boxes(
     >>> points_in_boxes([[1, 0, 0], [3, 0, 0]], [[0, 0, 0, 4, 2, 2, 0]]).tolist()
     [0, -1]
     """
+    return find_boxes(points, boxes, np.dtype(bool) if all_boxes else None, origin, margin)
+
+
+def find_boxes(points: Points, boxes: ArrayLike, flags: np.dtype | None, origin: str, margin: float) -> np.ndarray:
+    """Each point's first box, or a matrix of `flags` for every box."""
     boxes, points = as_geometry("boxes", boxes, points)
     from_bottom, margin = check_faces(origin, margin)
-    out: np.ndarray
-    if all_boxes:
-        check_output_size("the membership matrix", (len(points), len(boxes)), 1)
-        out = np.zeros((len(points), len(boxes)), bool)
+    if flags is not None:
+        check_output_size("the membership matrix", (len(points), len(boxes)), flags.itemsize)
+        out = zeros((len(points), len(boxes)), flags)
     else:
         out = np.full(len(points), -1, np.int32)
     mark(points, boxes, Cells(from_bottom=from_bottom, margin=margin), out)

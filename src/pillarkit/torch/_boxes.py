@@ -10,6 +10,7 @@ from pillarkit._checks import check_choice, check_fraction, check_int, check_sha
 from pillarkit._cpu.iou import METRICS
 from pillarkit.ops._arguments import Origin, check_faces, check_points_shape
 from pillarkit.ops.iou import Metric
+from pillarkit.ops.points_in_boxes import find_boxes
 from pillarkit.torch._iou_gradient import overlap_gradients
 from pillarkit.torch._registry import define, refuse_second_derivative, unknown_size
 from pillarkit.torch._tensors import check_tensors, from_array, to_array, working_type
@@ -42,10 +43,15 @@ def points_in_boxes(
     points: Tensor, boxes: Tensor, *, all_boxes: bool = False, origin: Origin = "center", margin: float = 0.0
 ) -> Tensor:
     """`pillarkit.ops.points_in_boxes` on tensors: int32 [P], or bool [P, N] with `all_boxes`."""
+    return find_boxes_of(points, boxes, torch.bool if all_boxes else None, origin, margin)
+
+
+def find_boxes_of(points: Tensor, boxes: Tensor, flags: torch.dtype | None, origin: str, margin: float) -> Tensor:
+    """Each point's first box, or a matrix of `flags` for every box."""
     check_tensors({"points": points, "boxes": boxes})
     check_points_shape(points.shape)
     check_shape("boxes", boxes.shape, ("N", 7))
-    return _points_in_boxes(points.detach(), boxes.detach(), all_boxes, origin, check_faces(origin, margin)[1])
+    return _points_in_boxes(points.detach(), boxes.detach(), flags, origin, check_faces(origin, margin)[1])
 
 
 def _checked_overlaps(a: Tensor, b: Tensor, with_height: bool, aligned: bool, metric: str) -> Tensor:
@@ -93,15 +99,15 @@ def _nms_cpu(boxes: Tensor, scores: Tensor, threshold: float, labels: Tensor | N
     return from_array(ops.nms(to_array(boxes), to_array(scores), threshold, labels=classes, max_boxes=limit))
 
 
-def _points_in_boxes_cpu(points: Tensor, boxes: Tensor, all_boxes: bool, origin: Origin, margin: float) -> Tensor:
-    arrays = to_array(points), to_array(boxes)
-    return from_array(ops.points_in_boxes(*arrays, all_boxes=all_boxes, origin=origin, margin=margin))
+def _points_in_boxes_cpu(points: Tensor, boxes: Tensor, flags: torch.dtype | None, *faces: Any) -> Tensor:
+    dtype = None if flags is None else to_array(points.new_empty(0, dtype=flags)).dtype
+    return from_array(find_boxes(to_array(points), to_array(boxes), dtype, *faces))
 
 
-def _points_in_boxes_fake(points: Tensor, boxes: Tensor, all_boxes: bool, *_: Any) -> Tensor:
-    if all_boxes:
-        return points.new_empty(points.shape[0], boxes.shape[0], dtype=torch.bool)
-    return points.new_empty(points.shape[0], dtype=torch.int32)
+def _points_in_boxes_fake(points: Tensor, boxes: Tensor, flags: torch.dtype | None, *_: Any) -> Tensor:
+    if flags is None:
+        return points.new_empty(points.shape[0], dtype=torch.int32)
+    return points.new_empty(points.shape[0], boxes.shape[0], dtype=flags)
 
 
 _overlaps = define(
@@ -124,7 +130,7 @@ _nms = define(
     fake=lambda boxes, *_: boxes.new_empty(unknown_size(), dtype=torch.int64),
 )
 _points_in_boxes = define(
-    "points_in_boxes(Tensor points, Tensor boxes, bool all_boxes, str origin, float margin) -> Tensor",
+    "points_in_boxes(Tensor points, Tensor boxes, ScalarType? flags, str origin, float margin) -> Tensor",
     cpu=_points_in_boxes_cpu,
     fake=_points_in_boxes_fake,
 )

@@ -1,0 +1,58 @@
+"""Memory for large results.
+
+Above 32 MiB the C allocator returns every freed block to the system, and touching a new one costs three times
+as much as filling an old one. So the last two such blocks that nobody refers to any more are kept for reuse.
+"""
+
+import contextlib
+import math
+from collections import deque
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_LINE = 64
+_ALIGNED_FROM, _REUSED_FROM, _REUSED_UP_TO = 64 << 10, 31 << 20, 256 << 20
+_spare: deque[np.ndarray] = deque(maxlen=2)
+
+
+class _Lease:
+    """The base of an array, which lives as long as any view or tensor of it."""
+
+    def __init__(self, block: np.ndarray) -> None:
+        self._block, self._spare = block, _spare
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self._spare.append(self._block)
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[np.ndarray, bool]:
+    """An array, starting on a cache line unless it is small, and whether it is known to be zero."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _ALIGNED_FROM:
+        return np.empty(shape, dtype), False
+    block = _take_spare(size + _LINE) if size >= _REUSED_FROM else np.empty(size + _LINE, np.uint8)
+    zero = block is None
+    if block is None:
+        block = np.zeros(size + _LINE, np.uint8)
+    if _REUSED_FROM <= size <= _REUSED_UP_TO:
+        block = np.asarray(_Lease(block))
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % _LINE), zero
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    array, zero = allocate(shape, dtype)
+    if not zero:
+        array.reshape(-1).view(np.uint8).fill(0)  # NumPy calls memset for bytes only
+    return array
+
+
+def _take_spare(size: int) -> np.ndarray | None:
+    with contextlib.suppress(IndexError):  # another thread took the last
+        for _ in range(len(_spare)):
+            block = _spare.popleft()
+            if size <= len(block) <= size + size // 4:
+                return block
+            _spare.append(block)
+    return None
