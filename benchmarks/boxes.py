@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import pillarkit as pk
+import pillarkit.torch as pkt
 from benchmarks.pooling import CAR, cars_on, read_scan, timed_briefly
 from benchmarks.timing import SHARED, median_ms, print_table
 from pillarkit.compat import mmcv as drop_in
@@ -83,6 +84,42 @@ def anchor_rows():
         yield label, *(timed_briefly(functools.partial(pk.ops.nms, boxes, scores, limit)) for limit in (0.01, 0.5, 0.9))
 
 
+def other_rows():
+    """Operators that mmcv has for CUDA only, beside what one would write in PyTorch."""
+    rng = np.random.default_rng(0)
+    points = torch.from_numpy(read_scan(SHARED / "data/kitti/full_scans/000008.bin").copy())
+    features = torch.randn(len(points), 64)
+    coords = pkt.voxelize(points, (0.16, 0.16, 4), (-69.12, -69.12, -3, 69.12, 69.12, 1), None).point_coords
+    rois = torch.from_numpy(cars_on(points.numpy(), 128, rng))
+
+    def scatter_in_torch():
+        kept = coords[:, 0] >= 0
+        cells, rows = (coords[kept, 1] * 1024 + coords[kept, 2]).unique(return_inverse=True)
+        return torch.full((len(cells), 64), -torch.inf).scatter_reduce_(
+            0, rows[:, None].expand(-1, 64), features[kept], "amax"
+        )
+
+    def gather_in_torch():
+        x, y, z = (points[:, axis] - rois[:, axis, None] for axis in range(3))
+        cos, sin, half = rois[:, 6:].cos(), rois[:, 6:].sin(), rois[:, 3:6, None] / 2
+        inside = (
+            ((x * cos + y * sin).abs() < half[:, 0])
+            & ((y * cos - x * sin).abs() < half[:, 1])
+            & (z.abs() <= half[:, 2])
+        )
+        counts = inside.sum(1, keepdim=True)
+        places = counts.cumsum(0) - counts + torch.arange(512) % counts
+        return torch.cat([points, features], 1)[inside.nonzero()[places, 1]]
+
+    for label, theirs, ours in (
+        ("dynamic scatter, max", scatter_in_torch, lambda: pkt.dynamic_scatter(features, coords).features),
+        ("RoI point pooling, 128 x 512", gather_in_torch, lambda: pkt.roipoint_pool3d(rois, points, features).pooled),
+    ):
+        assert torch.equal(ours(), theirs()), label
+        their_ms, ours_ms = timed_briefly(theirs), median_ms(ours)
+        yield label, their_ms, ours_ms, their_ms / ours_ms
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
@@ -92,6 +129,7 @@ def main():
     peer = importlib.import_module("mmcv.ops") if importlib.util.find_spec("mmcv") else None
     print(f"Milliseconds, on {threads} thread(s)")
     print_table(["job", "mmcv", "NumPy", "mmcv / NumPy", "drop-in", "mmcv / drop-in"], rows(peer))
+    print_table(["full scan, 64 channels", "plain PyTorch", "pillarkit.torch", "ratio"], other_rows())
     print_table(["NMS of 321,408 anchors", "at 0.01", "at 0.5", "at 0.9"], anchor_rows())
 
 

@@ -9,8 +9,10 @@ import time
 import tracemalloc
 
 import numpy as np
+import torch
 
 import pillarkit as pk
+import pillarkit.torch as pkt
 from benchmarks import pooling_baseline
 from benchmarks.timing import SHARED, median_ms, print_table
 
@@ -55,37 +57,34 @@ def read_scan(path):
     return np.fromfile(path, np.float32).reshape(-1, 4)[:, :3]
 
 
+def parta2_row(inputs):
+    """Kept points, then the times of one scan."""
+    tensors = *map(torch.from_numpy, inputs[:2]), torch.from_numpy(inputs[2]).requires_grad_()
+    pooling_baseline.pool(inputs[0][:1], *inputs[1:], 1, SLOTS, "max")
+    start = time.perf_counter()
+    expected, _, table = pooling_baseline.pool(*inputs, 12, SLOTS, "max")
+    baseline = (time.perf_counter() - start) * 1e3
+    np.testing.assert_array_equal(pk.ops.roiaware_pool3d(*inputs, 12), expected)
+    tracemalloc.start()
+    pooled, backward = pk.ops.roiaware_pool3d_vjp(*inputs, 12)
+    extra = (tracemalloc.get_traced_memory()[1] - pooled.nbytes) / 1e6
+    tracemalloc.stop()
+    buffer = np.ones(pooled.nbytes, np.uint8)
+    fill, ours = timed(lambda: buffer.fill(0)), timed(lambda: pk.ops.roiaware_pool3d(*inputs, 12))
+    recorded, back = timed(lambda: pkt.roiaware_pool3d(*tensors, 12)), timed(lambda: backward(pooled))
+    return table[:, 0].sum(), baseline, fill, ours, ours / fill, recorded, recorded / fill, back, extra
+
+
 def parta2_rows():
-    import torch
-
-    import pillarkit.torch
-
-    rng = np.random.default_rng(0)
-    scans = [
-        scan for path in sorted(SHARED.glob("data/kitti/val/velodyne/*.bin")) if len(scan := read_scan(path)) > 16e3
-    ]
-    for number, scan in enumerate(scans[:: len(scans) // 4][:4]):
-        chosen = rng.choice(len(scan), 16_000, replace=False)
-        points = scan[chosen if number % 2 else np.sort(chosen)]
-        inputs = cars_on(points, 128, rng), points, rng.normal(size=(16_000, 16)).astype(np.float32)
-        tensors = *map(torch.from_numpy, inputs[:2]), torch.from_numpy(inputs[2]).requires_grad_()
-        expected, _, table = pooling_baseline.pool(*inputs, 12, SLOTS, "max")
-        tracemalloc.start()
-        pooled, backward = pk.ops.roiaware_pool3d_vjp(*inputs, 12)
-        extra = tracemalloc.get_traced_memory()[1] - pooled.nbytes
-        tracemalloc.stop()
-        np.testing.assert_array_equal(pooled, expected)
-        fill = fill_ms(pooled)
-        ours = timed(lambda inputs=inputs: pk.ops.roiaware_pool3d(*inputs, 12))
-        recorded = timed(lambda tensors=tensors: pillarkit.torch.roiaware_pool3d(*tensors, 12))
-        yield (
-            "shuffled" if number % 2 else "scan order",
-            f"{table[:, 0].sum():,}",
-            timed_briefly(lambda inputs=inputs: pooling_baseline.pool(*inputs, 12, SLOTS, "max")),
-            *(fill, ours, ours / fill, recorded, recorded / fill),
-            timed(lambda backward=backward, pooled=pooled: backward(pooled)),
-            extra / 1e6,
-        )
+    rng, rows = np.random.default_rng(0), []
+    for path in sorted(SHARED.glob("data/kitti/val/velodyne/*.bin")):
+        if len(scan := read_scan(path)) >= 16_000:
+            chosen = rng.choice(len(scan), 16_000, replace=False)
+            points = scan[chosen if len(rows) % 2 else np.sort(chosen)]  # shuffled, as in training, or in scan order
+            features = rng.normal(size=(16_000, 16)).astype(np.float32)
+            rows.append(parta2_row((cars_on(points, 128, rng), points, features)))
+    for name, quantile in ("least", 0), ("median", 0.5), ("90th percentile", 0.9), ("most", 1):
+        yield f"{name} of {len(rows)}", *np.quantile(rows, quantile, axis=0)
 
 
 def compare(rois, points, features, out_size, mode):
@@ -150,7 +149,7 @@ def main():
     compared = ["output MB", "kept points", *times, *(f"backward {name}" for name in times)]
     ratios = ["zero-fill", "NumPy", "NumPy / fill", "torch", "torch / fill"]
     tables = {
-        "parta2": (["points", "kept points", "baseline", *ratios, "backward", "extra MB"], parta2_rows()),
+        "parta2": (["scans", "kept points", "baseline", *ratios, "backward", "extra MB"], parta2_rows()),
         "matrix": (["mode", "type", "cells", "boxes", "channels", *compared], matrix_rows(options)),
         "large": (["mode", "boxes", "channels", "cells a side", *compared], large_rows()),
         "tiny": (["boxes", "points", "channels", "microseconds"], tiny_rows()),

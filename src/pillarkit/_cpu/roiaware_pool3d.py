@@ -14,7 +14,6 @@ from pillarkit._cpu.jit import kernel
 from pillarkit._cpu.threads import run_range
 
 
-
 class Pooling(NamedTuple):
     """One checked call. `features` may also be int16, for bfloat16."""
 
