@@ -17,7 +17,7 @@ class Detections:
         scores: float32 ``[K]``, from 0 to 1.
         names: ``[K]`` class names.
         labels: ``[K]`` indices into the detector's `classes`.
-        timings: Milliseconds for ``encode``, ``network``, ``decode`` and ``nms``, and their ``total``.
+        timings: Milliseconds for ``encode``, ``network``, ``decode``, ``nms`` and any ``refine``, and their ``total``.
         points: How many points the scan had.
         pillars: How many pillars they filled.
         dropped: How many points were left out, and why.

@@ -18,6 +18,7 @@ from pillarkit.detect.backends import open_backend
 from pillarkit.detect.decoder import Boxes, Decoder
 from pillarkit.detect.detections import Detections
 from pillarkit.detect.encoder import PillarEncoder, Pillars
+from pillarkit.detect.refiner import Refiner
 from pillarkit.detect.sensor import Sensor, fit_scan
 from pillarkit.detect.stream import Steps, finish, stream
 from pillarkit.model import BUNDLED_MODEL, Model
@@ -37,6 +38,7 @@ class Detector:
         score_threshold, nms_threshold, max_boxes: In place of the model's.
         max_pillars: Use only this many pillars, the first to appear. By default all are used.
         sensor: The height and the intensity scale of the sensor, if you know them.
+        refine: Whether to run the second stage. By default it runs if the model has one.
 
     Example:
         >>> found = Detector()(pk.read("scan.bin"))  # doctest: +SKIP
@@ -55,6 +57,7 @@ class Detector:
         max_boxes: int | None = None,
         max_pillars: int | None = None,
         sensor: Sensor | None = None,
+        refine: bool | None = None,
     ) -> None:
         self._threads = None if threads is None else check_int("threads", threads, 1, MAX_THREADS)
         self._max_pillars = None if max_pillars is None else check_int("max_pillars", max_pillars, 1)
@@ -80,7 +83,9 @@ class Detector:
         self.model, self.classes = model, description.classes
         self.backend, self._backend = open_backend(backend, model)
         self._encoder = PillarEncoder(description.encoder, description.grid, self._max_pillars)
-        self._decoder = Decoder(description)
+        refine = description.refinement is not None if refine is None else refine
+        self._refiner = Refiner(description) if refine else None
+        self._decoder = self._refiner.proposer if self._refiner else Decoder(description)
         self._names = np.array(description.classes)
         # Load the kernels and try the network now, so that the first scan is as quick as the rest.
         self(np.empty((0, len(description.encoder.point_fields)), np.float32))
@@ -138,10 +143,14 @@ class Detector:
             with _Stopwatch(timings, "decode"):
                 candidates = self._decoder.candidates(heads)
         with _Stopwatch(timings, "nms"):
-            boxes, scores, labels = self._decoder.suppress(candidates)
-            if scan.origin.any():
-                boxes = boxes.astype(np.float64 if np.abs(scan.origin).max() > FAR else np.float32)
-                boxes[:, :3] += scan.origin
+            found = self._decoder.suppress(candidates)
+        if self._refiner:
+            with _Stopwatch(timings, "refine"):
+                found = self._refiner(scan.points, found, threads, any_invalid=pillars.dropped.invalid > 0)
+        boxes, scores, labels = found
+        if scan.origin.any():
+            boxes = boxes.astype(np.float64 if np.abs(scan.origin).max() > FAR else np.float32)
+            boxes[:, :3] += scan.origin
         return Detections(
             boxes=boxes,
             scores=scores,
@@ -166,6 +175,7 @@ class Detector:
             "backend": self.backend,
             "max_pillars": self._max_pillars,
             "sensor": self.sensor,
+            "refine": self._refiner is not None,
         }
         return functools.partial(Detector, **options), (self.model,)  # type: ignore[arg-type]
 

@@ -1,10 +1,14 @@
 """Everything in a model but its network. What differs between frameworks is data here."""
 
+import base64
 import math
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
+from onnx.external_data_helper import uses_external_data
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, field_validator, model_validator
 
 from pillarkit._features import AXES, expand_layout, feature_table
@@ -21,6 +25,7 @@ Numbers = Annotated[tuple[FiniteFloat, ...], BeforeValidator(_as_lists), Field(m
 Length = Annotated[FiniteFloat, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Side = Annotated[int, Field(ge=1, le=64)]
 
 
 class _Part(BaseModel):
@@ -179,6 +184,38 @@ class TrainedSensor(_Part):
     intensity_max: Length | None = None
 
 
+class Refinement(_Part):
+    """A second stage, which corrects each of the first's boxes from the points in and around it.
+
+    Attributes:
+        network: An ONNX model in base 64, from what `pillarkit.refine.regions.describe` gives to the corrections.
+        cells: How a region is divided along, across and up.
+        growth, margin: A region's sides are its box's times `growth`, plus `margin` in metres.
+        proposal_threshold, proposals: The first stage's least score, and how many of its boxes are corrected.
+        score_weight: This stage's share in the geometric mean of the two scores.
+    """
+
+    network: str = Field(repr=False)
+    cells: tuple[Side, Side, Side] = (20, 12, 6)
+    growth: Length = 1.15
+    margin: tuple[Length, Length, Length] = (0.8, 0.8, 0.6)
+    proposal_threshold: Fraction = 0.12
+    proposals: Count = 200
+    score_weight: Fraction = 0.5
+
+    def graph(self) -> onnx.ModelProto:
+        try:
+            graph = onnx.load_model_from_string(base64.b64decode(self.network, validate=True))
+        except (ValueError, DecodeError):
+            raise ValueError("the second stage's network is damaged") from None
+        if len(graph.graph.output) != 1 or any(map(uses_external_data, graph.graph.initializer)):
+            raise ValueError("the second stage's network must have one output and hold its own weights")
+        return graph
+
+    def with_graph(self, graph: onnx.ModelProto) -> Self:
+        return self.replace(network=base64.b64encode(graph.SerializeToString()).decode())
+
+
 class Description(_Part):
     """A model's metadata."""
 
@@ -188,6 +225,7 @@ class Description(_Part):
     head: Head
     selection: Selection = Field(default_factory=Selection)
     sensor: TrainedSensor = Field(default_factory=TrainedSensor)
+    refinement: Refinement | None = None
 
     @field_validator("classes")
     @classmethod

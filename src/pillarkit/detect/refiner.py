@@ -1,0 +1,42 @@
+"""Correcting the first stage's boxes and scores."""
+
+import numpy as np
+
+from pillarkit._cpu.voxelize import LARGEST_VALUE
+from pillarkit.detect.decoder import Boxes, Decoder
+from pillarkit.model import Description
+from pillarkit.refine.chain import Chain
+from pillarkit.refine.regions import OUTPUTS, SCORE, apply_corrections, describe, input_channels
+
+
+class Refiner:
+    """`proposer` stands in for the detector's decoder, so that its threshold applies to the final scores."""
+
+    def __init__(self, description: Description) -> None:
+        if description.refinement is None:
+            raise ValueError("refine needs a model with a second stage; train one with pillarkit train --refine")
+        self._refinement = refinement = description.refinement
+        self._selection = selection = description.selection
+        self._classes, self._fields = len(description.classes), len(description.encoder.point_fields)
+        self._chain = Chain(refinement.graph(), refinement.cells[:2], input_channels(refinement, self._classes))
+        if self._chain.outputs != OUTPUTS:
+            raise ValueError(f"the second stage's network must have {OUTPUTS} outputs, got {self._chain.outputs}")
+        wider = selection.replace(
+            score_threshold=min(selection.score_threshold, refinement.proposal_threshold),
+            max_boxes=max(selection.max_boxes, refinement.proposals),
+        )
+        self.proposer, self._final = Decoder(description.replace(selection=wider)), Decoder(description)
+        # Load the kernels now, so that the first scan is as quick as the rest.
+        self(np.ones((1, 3), np.float32), Boxes(np.ones((1, 7), np.float32), np.ones(1), np.zeros(1, np.intp)), 1)
+
+    def __call__(self, points: np.ndarray, proposals: Boxes, threads: int, *, any_invalid: bool = False) -> Boxes:
+        """The corrected boxes, suppressed once more and best first."""
+        if any_invalid and self._fields > 3:  # the encoder dropped these rows, whose x, y and z may be fine
+            points = points[(np.abs(points[:, : self._fields]) <= LARGEST_VALUE).all(axis=1)]
+        refinement = self._refinement
+        outputs = self._chain(describe(refinement, points, proposals.boxes, proposals.labels, self._classes), threads)
+        own = 1 / (1 + np.exp(-np.nan_to_num(outputs[:, SCORE]).clip(-30, 30)))
+        scores = proposals.scores ** (1 - refinement.score_weight) * own**refinement.score_weight
+        kept = scores >= self._selection.score_threshold
+        boxes = apply_corrections(refinement, proposals.boxes[kept], outputs[kept])
+        return self._final.suppress(Boxes(boxes, scores[kept], proposals.labels[kept]))
