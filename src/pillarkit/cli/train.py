@@ -1,0 +1,110 @@
+"""`pillarkit train`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pillarkit.cli import options
+from pillarkit.cli.console import print_note
+
+_MODEL, _DATA, _LENGTH, _MACHINE = "Model", "Data", "Length", "Machine"
+
+
+def _option(panel: str, text: str, *names: str, default: str | bool = False, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default, **more)
+
+
+def train(
+    dataset: Annotated[
+        Path,
+        typer.Argument(
+            help="A folder with KITTI's velodyne/, label_2/ and calib/, or with scans in points/ and "
+            "'x y z dx dy dz yaw class' lines in labels/.",
+            show_default=False,
+        ),
+    ],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="For model.onnx and checkpoints.", metavar="DIR", show_default=False)
+    ],
+    preset: Annotated[str | None, _option(_MODEL, "bundled, standard or article.", default="bundled")] = None,
+    start_from: Annotated[
+        str | None, _option(_MODEL, "Fine-tune this model file, or 'bundled'.", "--from", metavar="FILE")
+    ] = None,
+    classes: Annotated[str | None, _option(_MODEL, "Names parted by commas.", default="from the labels")] = None,
+    point_range: options.PointRange = None,
+    refine: Annotated[
+        bool | None, _option(_MODEL, "Train a second stage too.", default="if the preset or the model has one")
+    ] = None,
+    val: Annotated[
+        Path | None, _option(_DATA, "A dataset to validate on.", default="its split, or the last tenth", metavar="DIR")
+    ] = None,
+    intensity_max: Annotated[float | None, _option(_DATA, "The top of the scans' intensity scale.")] = None,
+    drives: Annotated[
+        Path | None, _option(_DATA, "Weigh scans by the id and drive columns of a TSV file.", metavar="FILE")
+    ] = None,
+    teacher: Annotated[Path | None, _option(_DATA, "A model file to label scans with.", metavar="FILE")] = None,
+    teacher_classes: Annotated[str | None, _option(_DATA, "The classes to trust it on.", default="all")] = None,
+    unlabelled: Annotated[Path | None, _option(_DATA, "Scans for the teacher to label.", metavar="DIR")] = None,
+    simulate: Annotated[
+        bool, _option(_DATA, "Add simulated road users, with the bundled preset.", default=True)
+    ] = True,
+    steps: Annotated[int | None, _option(_LENGTH, "Of the first stage.", default="by the number of scans")] = None,
+    minutes: Annotated[float | None, _option(_LENGTH, "Fit the first stage into this time.")] = None,
+    refine_steps: Annotated[int | None, _option(_LENGTH, "Of the second stage.", default="30% of the first's")] = None,
+    refine_minutes: Annotated[float | None, _option(_LENGTH, "Fit the second stage into this time.")] = None,
+    batch_size: Annotated[int | None, _option(_LENGTH, "For each process.", default="the preset's")] = None,
+    rate: Annotated[
+        float | None, _option(_LENGTH, "A factor on the learning rates.", default="1; 0.25 with --from")
+    ] = None,
+    seed: Annotated[int, _option(_LENGTH, "For weights and augmentation.", default=True)] = 0,
+    device: Annotated[str, _option(_MACHINE, "auto, cpu, cuda or cuda:N.", default=True)] = "auto",
+    precision: Annotated[str, _option(_MACHINE, "auto, float32 or bfloat16.", default=True)] = "auto",
+    workers: Annotated[int | None, _option(_MACHINE, "Processes that prepare batches.", default="by the cores")] = None,
+) -> None:
+    """Train a detector on your own scans and labels. After an interruption, the same command resumes.
+
+    pillarkit train my_data -o run --from bundled --minutes 20
+
+    pillarkit train kitti -o run --preset standard
+
+    torchrun --nproc-per-node 2 -m pillarkit train kitti -o run
+    """
+    from pillarkit import train as training
+    from pillarkit.cli.train_progress import ConsoleReporter
+    from pillarkit.model import BUNDLED_MODEL
+
+    chosen = training.Options(
+        preset=preset,
+        start_from=BUNDLED_MODEL if start_from == "bundled" else start_from,
+        classes=_names(classes),
+        point_range=options.parse_numbers("--range", point_range),
+        refine=refine,
+        val=val,
+        intensity_max=intensity_max,
+        drives=drives,
+        teacher=teacher,
+        teacher_classes=_names(teacher_classes),
+        unlabelled=unlabelled,
+        simulate=simulate,
+        steps=steps,
+        minutes=minutes,
+        refine_steps=refine_steps,
+        refine_minutes=refine_minutes,
+        batch_size=batch_size,
+        rate=rate,
+        seed=seed,
+        device=device,
+        precision=precision,
+        workers=workers,
+    )
+    with ConsoleReporter() as reporter:
+        training.train(dataset, out, chosen, reporter)
+    if os.environ.get("RANK", "0") == "0":
+        path = out / training.MODEL_NAME
+        print_note(f"Wrote {path}. To use it: pillarkit detect SCAN --model {path}")
+
+
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else text.replace(",", " ").split()

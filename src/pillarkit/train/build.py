@@ -1,0 +1,152 @@
+"""The model that training starts from: new from a preset, or from a file, with a head for the data's classes."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from pillarkit._features import expand_layout
+from pillarkit.io.labels import LidarLabels
+from pillarkit.model import Anchor, Description, Encoder, EncoderLayer, Head, Model, TrainedSensor
+from pillarkit.model.presets import openpcdet_kitti
+from pillarkit.train.graphs import GraphBuilder, head_weights
+from pillarkit.train.options import Options
+from pillarkit.train.presets import PRESETS, Preset
+from pillarkit.train.sample import IGNORED, SCENERY
+from pillarkit.train.targets import VEHICLE_LENGTH
+
+GROUND_Z = -1.73  # scans are shifted to this, as the detector shifts them
+_KITTI_NAMES = {"Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc"}
+_USUAL_SIZES = {
+    "car": (3.9, 1.6, 1.56),
+    "van": (5.1, 1.9, 2.2),
+    "truck": (9.0, 2.5, 3.2),
+    "pedestrian": (0.8, 0.6, 1.73),
+    "cyclist": (1.76, 0.6, 1.73),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What is trained. `sizes` ``[classes, 3]`` are each class's usual size."""
+
+    model: Model
+    preset: Preset
+    sizes: np.ndarray
+    fresh: bool
+
+    def labels_of(self, names: Sequence[str] | np.ndarray) -> np.ndarray:
+        return _labels_of(names, self.model.description.classes, self.preset.aliases)
+
+
+def make_plan(labels: LidarLabels, options: Options) -> Plan:
+    start = None if options.start_from is None else Model.load(options.start_from)
+    preset = PRESETS[options.preset or "bundled"]
+    if start is not None and start.description.encoder.features != preset.features:
+        preset = PRESETS["standard"]
+    classes = _choose_classes(labels, options.classes, start.description.classes if start else preset.classes)
+    numbers = _labels_of(labels.names, classes, preset.aliases)
+    if not (numbers >= 0).any():
+        found = ", ".join(np.unique(labels.names).tolist()) or "no labels at all"
+        raise ValueError(f"expected labels of {', '.join(classes)} to train on, found {found}")
+    counts = np.bincount(numbers[numbers >= 0], minlength=len(classes))
+    usual = np.median(labels.boxes[numbers >= 0, 3:6], axis=0)
+    sizes = np.array(
+        [
+            np.median(labels.boxes[numbers == number, 3:6], axis=0)
+            if count
+            else _USUAL_SIZES.get(name.casefold(), usual)
+            for number, (name, count) in enumerate(zip(classes, counts, strict=True))
+        ]
+    )
+    if start is None:
+        model = _new_model(preset, classes, _anchors(sizes, counts, preset, GROUND_Z), options.seed)
+    elif classes != start.description.classes:
+        ground = start.description.sensor.ground_z
+        ground = float(np.median(labels.boxes[:, 2] - labels.boxes[:, 5] / 2)) if ground is None else ground
+        model = _with_new_head(start, classes, _anchors(sizes, counts, preset, ground), options.seed)
+    else:
+        model = start
+    low_x, low_y, _, high_x, high_y, _ = model.description.grid.point_range
+    if options.point_range is not None:
+        model = model.with_range(options.point_range)
+    elif low_x >= 0 and np.mean(labels.boxes[:, 0] < -2) > 0.1:  # the labels go all round, so the range must
+        model = model.with_range((-high_x, low_y, high_x, high_y))
+    return Plan(model, preset, sizes, fresh=start is None)
+
+
+def _choose_classes(labels: LidarLabels, asked: Sequence[str] | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    found = Counter(labels.names.tolist())
+    if asked is not None:
+        known = {name.casefold() for name in (*found, *usual)}
+        if unknown := [name for name in asked if name.casefold() not in known]:
+            raise ValueError(f"classes must be among the labels' {', '.join(sorted(found))}, got {unknown[0]!r}")
+        return tuple(asked)
+    if (found.keys() <= _KITTI_NAMES and set(usual) <= _KITTI_NAMES) or found.keys() <= set(usual):
+        return usual
+    spellings = {name.casefold(): name for name, _ in reversed(found.most_common())}
+    return tuple(sorted(spellings.values()))
+
+
+def _labels_of(names: Sequence[str] | np.ndarray, classes: Sequence[str], aliases: Mapping[str, str]) -> np.ndarray:
+    """Case does not matter. What is no class is background, except KITTI's miscellany, which is mostly trailers."""
+    numbers = {name.casefold(): number for number, name in enumerate(classes)}
+    others = {name.casefold(): numbers.get(meant.casefold(), SCENERY) for name, meant in aliases.items()}
+    table = {"misc": IGNORED} | others | numbers
+    return np.array([table.get(name.casefold(), SCENERY) for name in names], np.intp)
+
+
+def _anchors(sizes: np.ndarray, counts: np.ndarray, preset: Preset, ground: float) -> tuple[Anchor, ...]:
+    if not preset.paper:
+        large = sizes[:, 0] > VEHICLE_LENGTH
+        groups = [rows for rows in (large, ~large) if rows.any()]
+        sizes = np.exp([np.average(np.log(sizes[rows]), axis=0, weights=counts[rows] + 1) for rows in groups])
+    return tuple(
+        Anchor(size=size, z=ground + size[2] / 2, yaw=yaw)
+        for size in np.maximum(sizes.round(2), 0.01).tolist()
+        for yaw in (0, math.pi / 2)
+    )
+
+
+def _new_model(preset: Preset, classes: tuple[str, ...], anchors: tuple[Anchor, ...], seed: int) -> Model:
+    kitti = openpcdet_kitti()
+    head = kitti["head"] if preset.paper and classes == kitti["classes"] else Head(anchors=anchors, placement="centers")
+    features = expand_layout(preset.features, preset.point_fields)
+    weight = np.random.default_rng(seed).normal(0, 1, (preset.channels, len(features)))
+    encoder = Encoder(
+        point_fields=preset.point_fields,
+        features=features,
+        layers=(EncoderLayer(weight=weight.tolist(), bias=(0.0,) * preset.channels),),
+        padding_floor=None if preset.paper else (0.0,) * preset.channels,
+    )
+    sensor = TrainedSensor(ground_z=GROUND_Z, intensity_max=1.0 if "intensity" in preset.point_fields else None)
+    description = Description(
+        classes=classes, grid=preset.grid, encoder=encoder, head=head, selection=preset.selection, sensor=sensor
+    )
+    graph = GraphBuilder(preset.channels, seed)
+    return Model.assemble(graph.heads(preset.backbone(graph), description.output_channels), **dict(description))
+
+
+def _with_new_head(model: Model, classes: tuple[str, ...], anchors: tuple[Anchor, ...], seed: int) -> Model:
+    old = model.description
+    description = old.replace(classes=classes, head=old.head.replace(anchors=anchors), refinement=None)
+    network, rng = onnx.load_model_from_string(model.network.SerializeToString()), np.random.default_rng(seed)
+    graph = network.graph
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for number, (name, channels) in enumerate(description.output_channels.items()):
+        node = next(node for node in graph.node if name in node.output)
+        if node.op_type != "Conv" or len(node.input) != 3 or not tensors.keys() >= set(node.input[1:]):
+            raise ValueError(
+                f"this model's output {name!r} is not made by a float convolution with a bias, so its classes "
+                f"cannot be changed from {', '.join(old.classes)}"
+            )
+        values = head_weights(rng, (channels, *tensors[node.input[1]].dims[1:]), is_class=number == 0)
+        for source, value in zip(node.input[1:], values, strict=True):
+            tensors[source].CopyFrom(numpy_helper.from_array(value.astype(np.float32), source))
+        for side in next(value for value in graph.output if value.name == name).type.tensor_type.shape.dim[1:2]:
+            side.dim_value = channels
+    return Model.assemble(network, **dict(description))

@@ -1,0 +1,78 @@
+"""What a training run is told, and how it reports."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pillarkit._checks import check_choice, check_int
+from pillarkit._files import StrPath
+from pillarkit.evaluation import Report
+from pillarkit.train.presets import PRESETS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of `pillarkit train`, which docs/training.md describes. None means the preset's or the data's."""
+
+    preset: str | None = None
+    start_from: StrPath | None = None
+    classes: Sequence[str] | None = None
+    point_range: Sequence[float] | None = None
+    intensity_max: float | None = None
+    val: StrPath | None = None
+    drives: StrPath | None = None
+    teacher: StrPath | None = None
+    teacher_classes: Sequence[str] | None = None
+    unlabelled: StrPath | None = None
+    steps: int | None = None
+    minutes: float | None = None
+    refine: bool | None = None
+    refine_steps: int | None = None
+    refine_minutes: float | None = None
+    batch_size: int | None = None
+    rate: float | None = None
+    simulate: bool = True
+    seed: int = 0
+    device: str = "auto"
+    precision: str = "auto"
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.preset is not None:
+            check_choice("preset", self.preset, PRESETS)
+            if self.start_from is not None:
+                raise ValueError("give a preset or a model to start from, not both: the model fixes the network")
+        check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
+        for name, least in (("steps", 0), ("refine_steps", 1), ("batch_size", 1), ("seed", 0), ("workers", 0)):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), least)
+        for name in ("minutes", "refine_minutes", "rate", "intensity_max"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, got {value}")
+        for name in ("classes", "teacher_classes"):
+            if (value := getattr(self, name)) is not None and (isinstance(value, str) or not value):
+                raise ValueError(f"{name} must be a list of names, got {value!r}")
+        if self.teacher is None and (self.unlabelled is not None or self.teacher_classes is not None):
+            raise ValueError("unlabelled scans and teacher classes need a teacher, a model file to label them with")
+        if self.steps == 0 and self.start_from is None:
+            raise ValueError("steps must be at least 1, unless there is a model to start from")
+
+
+def optional_path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+class Reporter:
+    """Hears how a run is going. Under torchrun only the first process's does. This one says nothing."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def progress(
+        self, task: str, done: float, step: int | None = None, losses: Mapping[str, float] | None = None
+    ) -> None:
+        """`done` runs from 0 to 1."""
+
+    def validation(self, task: str, step: int, report: Report) -> None:
+        pass

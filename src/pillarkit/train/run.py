@@ -1,0 +1,158 @@
+"""A whole run: from a dataset's folder to a model file."""
+
+import math
+import zlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pillarkit._files import StrPath
+from pillarkit.detect.detector import Detector
+from pillarkit.detect.sensor import Sensor
+from pillarkit.evaluation import Report, evaluate_frames
+from pillarkit.io.labels import LidarLabels, read_labels
+from pillarkit.model import Model
+from pillarkit.train.batches import Batches
+from pillarkit.train.build import Plan, make_plan
+from pillarkit.train.dataset import Frame, all_labels, open_dataset, weigh_by_drive
+from pillarkit.train.first_stage import FirstStage
+from pillarkit.train.loop import Stage, fit
+from pillarkit.train.machine import open_machine
+from pillarkit.train.material import Material
+from pillarkit.train.options import Options, Reporter, optional_path
+from pillarkit.train.second_stage import RegionBatches, SecondStage, new_refinement
+
+MODEL_NAME = "model.onnx"
+_LEAST_STEPS = 2000
+_STEPS_A_MINUTE = 500  # a guess, to size the simulated material of a run that is timed
+_FINE_TUNING_RATE = 0.25
+_REFINE_SHARE = 0.3
+
+Length = tuple[int | None, float | None]
+
+
+def train(dataset: StrPath, out: StrPath, options: Options | None = None, reporter: Reporter | None = None) -> Model:
+    """Train a detector and write it to ``out/model.onnx``. Called again with the same arguments, it resumes.
+
+    Args:
+        dataset: A folder in KITTI's layout, or with ``points/`` and LiDAR-frame ``labels/``.
+
+    Raises:
+        ValueError: A file is malformed (the message gives its line), or `out` holds another run.
+
+    Example:
+        >>> model = train("kitti", "run", Options(preset="standard", minutes=60))  # doctest: +SKIP
+    """
+    options, out = options or Options(), Path(out)
+    frames, held = open_dataset(Path(dataset), optional_path(options.val))
+    if options.drives is not None:
+        frames = weigh_by_drive(frames, Path(options.drives))
+    labels = all_labels(frames)
+    plan = make_plan(labels, options)
+    preset, size = plan.preset, options.batch_size or plan.preset.batch_size
+    refine = options.refine
+    if refine is None:
+        had_one = plan.model.description.refinement is not None or bool(options.refine_steps or options.refine_minutes)
+        refine = had_one or (plan.fresh and preset.refine)
+    if options.steps == 0 and not refine:
+        raise ValueError("with 0 steps only the second stage is trained, so ask for it with refine")
+    out.mkdir(parents=True, exist_ok=True)
+
+    with open_machine(options) as machine:
+        reporter = reporter if reporter and machine.rank == 0 else Reporter()
+        reporter.note(_summary(plan, labels, len(frames), len(held)))
+        scans = size * machine.processes * (preset.tiles or 1)
+        lengths = _lengths(options, max(preset.passes * len(frames) // scans, _LEAST_STEPS))
+        (steps, _), refine_length = lengths
+        longest = max(int((minutes or 0) * _STEPS_A_MINUTE) if count is None else count for count, minutes in lengths)
+        material = Material(plan, frames, options, out, reporter, longest)
+        publish = partial(_publish, plan, held, options, out, reporter)
+        settings, seed = _settings(plan, labels, options), (options.seed, machine.rank)
+
+        model, batches = plan.model, Batches(plan, material, size, seed)
+        if steps != 0:
+            first = FirstStage(model, batches.canvas, fresh=plan.fresh, paper=preset.paper)
+            rate, path = options.rate or (1.0 if plan.fresh else _FINE_TUNING_RATE), out / "first-stage.pt"
+            model = fit(
+                Stage("First stage", first, batches, steps, options.minutes, rate, path, settings),
+                machine,
+                reporter,
+                publish,
+            )
+        if refine:
+            earlier = plan.model.description.refinement
+            refinement = earlier or new_refinement(len(plan.sizes), options.seed)
+            regions, second = RegionBatches(model, refinement, batches, seed), SecondStage(model, refinement)
+            rate, path = options.rate or (_FINE_TUNING_RATE if earlier else 1.0), out / "second-stage.pt"
+            model = fit(
+                Stage("Second stage", second, regions, *refine_length, rate, path, settings), machine, reporter, publish
+            )
+        return model
+
+
+def _lengths(options: Options, default_steps: int) -> tuple[Length, Length]:
+    """Steps and minutes of each stage. Unless told otherwise, the second takes a share of what the first is given."""
+    steps, minutes = options.steps, options.minutes
+    if steps is None and minutes is None:
+        steps = default_steps
+    if options.refine_steps or options.refine_minutes:
+        return (steps, minutes), (options.refine_steps, options.refine_minutes)
+    if steps == 0:
+        return (0, None), (None, minutes) if minutes else (default_steps, None)
+    return (steps, minutes), (steps and math.ceil(steps * _REFINE_SHARE), minutes and minutes * _REFINE_SHARE)
+
+
+def validate(plan: Plan, model: Model, frames: list[Frame], intensity_max: float | None = None) -> Report:
+    """Score `model` as it will be used: by KITTI's rules if the frames have cameras, otherwise in the LiDAR's frame."""
+    detector = Detector(model, sensor=Sensor(intensity_max=intensity_max))
+    found, classes = [detector(frame.read()) for frame in frames], model.description.classes
+    if all(frame.camera for frame in frames):
+        cameras, sizes = zip(*(frame.camera for frame in frames if frame.camera), strict=True)
+        truth = [read_labels(frame.label_file) for frame in frames if frame.label_file]
+        return evaluate_frames(truth, found, calibrations=cameras, image_sizes=sizes, classes=classes)
+    taught = []
+    for frame in frames:
+        numbers = plan.labels_of(frame.labels.names)
+        taught.append(
+            replace(
+                frame.labels, names=np.where(numbers >= 0, np.take(classes, numbers, mode="clip"), frame.labels.names)
+            )
+        )
+    return evaluate_frames(taught, found, classes=classes)
+
+
+def _publish(
+    plan: Plan, held: list[Frame], options: Options, out: Path, reporter: Reporter, task: str, step: int, model: Model
+) -> None:
+    model.save(out / MODEL_NAME)
+    if held:
+        reporter.validation(task, step, validate(plan, model, held, options.intensity_max))
+
+
+def _summary(plan: Plan, labels: LidarLabels, training: int, held: int) -> str:
+    numbers, classes = plan.labels_of(labels.names), plan.model.description.classes
+    counts = ", ".join(f"{(numbers == number).sum():,} {name}" for number, name in enumerate(classes))
+    rest = ", ".join(np.unique(labels.names[numbers < 0]).tolist())
+    return (
+        f"Training on {training:,} scans with {counts}; validating on {held:,}." + bool(rest) * f" Not taught: {rest}."
+    )
+
+
+def _settings(plan: Plan, labels: LidarLabels, options: Options) -> dict[str, Any]:
+    """What must not change when a run resumes."""
+    description = plan.model.description
+    return {
+        "preset": options.preset or ("bundled" if plan.fresh else None),
+        "starting model": None if options.start_from is None else _digest(Path(options.start_from).read_bytes()),
+        "classes": list(description.classes),
+        "labels": f"{len(labels):,} boxes, {_digest(labels.boxes.round(2).tobytes())}",
+        "range": list(description.grid.point_range),
+        "seed": options.seed,
+    }
+
+
+def _digest(content: bytes) -> str:
+    return f"checksum {zlib.crc32(content):08x}"

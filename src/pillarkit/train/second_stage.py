@@ -1,0 +1,144 @@
+"""Training the second stage on the first's own proposals."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pillarkit import ops
+from pillarkit.detect.detector import Detector
+from pillarkit.detect.sensor import Sensor
+from pillarkit.model import Model, Refinement
+from pillarkit.refine.regions import (
+    FLIP,
+    OUTPUTS,
+    SCORE,
+    apply_corrections,
+    describe,
+    encode_corrections,
+    input_channels,
+)
+from pillarkit.torch.network import Network
+from pillarkit.train.batches import LEAST_POINTS, Batches
+from pillarkit.train.graphs import refinement_network
+from pillarkit.train.loop import Trainable
+from pillarkit.train.sample import IGNORED, count_points
+from pillarkit.train.targets import VEHICLE_LENGTH
+
+REGIONS = 256  # in a batch
+_PROPOSAL_THRESHOLD = 0.08
+_NEAR = 0.2  # the IoU from which a proposal learns its object's box
+_JITTER = np.array([0.05, 0.06, 0.04, 0.06, 0.04, 0.04, 0.05])  # of the box's sides, and radians
+
+
+class Regions(NamedTuple):
+    maps: Tensor
+    proposals: Tensor
+    boxes: Tensor  # each proposal's object, or the proposal again
+    near: Tensor  # whether it has an object
+    right_class: Tensor
+    weights: Tensor  # for the score
+
+
+def new_refinement(classes: int, seed: int) -> Refinement:
+    blank = Refinement(network="")
+    return blank.with_graph(refinement_network(input_channels(blank, classes), blank.cells[:2], OUTPUTS, seed))
+
+
+class RegionBatches(torch.utils.data.Dataset):
+    """Proposals for the first stage's examples, mostly disturbed, as they are less exact on scans it has not seen."""
+
+    def __init__(self, model: Model, refinement: Refinement, examples: Batches, seed: tuple[int, ...]) -> None:
+        self._refinement, self._examples, self._seed = refinement, examples, seed
+        description = model.description.replace(grid=examples.canvas.grid, refinement=None)
+        ground = description.sensor.ground_z
+        self._detector = Detector(
+            Model(model.network, description),
+            threads=1,
+            score_threshold=_PROPOSAL_THRESHOLD,
+            sensor=Sensor(height=None if ground is None else -ground, intensity_max=description.sensor.intensity_max),
+        )
+
+    def __getitem__(self, step: int) -> Regions:
+        rng = np.random.default_rng([*self._seed, step, 2])
+        sample, background = self._examples.example(rng)
+        points = np.ascontiguousarray(sample.points[:, :-1])
+        found = self._detector(points)
+        seen = count_points(points, sample.boxes) >= LEAST_POINTS
+        objects, vague = (sample.labels >= 0) & seen, (sample.labels == IGNORED) | ((sample.labels >= 0) & ~seen)
+        # A box far from everything, so that no table below is empty.
+        truth = np.concatenate([sample.boxes[objects], [[1e3, 1e3, 0, 1, 1, 1, 0]]]).astype(np.float32)
+        true_labels = np.append(sample.labels[objects], 0)
+
+        overlaps = ops.iou_bev(found.boxes, truth)
+        usable = (overlaps.max(axis=1) >= _NEAR) | ~ops.iou_bev(found.boxes, sample.boxes[vague]).any(axis=1)
+        missed = overlaps.max(axis=0, initial=0) < _NEAR
+        boxes = np.concatenate([found.boxes[usable], truth[missed]])
+        labels = np.concatenate([found.labels[usable], true_labels[missed]])
+        chances = np.concatenate([0.3 + found.scores[usable], np.full(missed.sum() - 1, 0.3), [1e-6]])
+        picks = np.searchsorted(np.cumsum(chances / chances.sum()), (np.arange(REGIONS) + rng.random()) / REGIONS)
+        picks = picks.clip(max=len(boxes) - 1)
+        is_first = (np.diff(picks, prepend=-1) > 0) & (picks < usable.sum())
+        proposals, labels = (
+            _disturb(boxes[picks], np.where(is_first, 0.2, rng.uniform(0.3, 1.5, REGIONS)), rng),
+            labels[picks],
+        )
+
+        overlaps = ops.iou_bev(proposals, truth)
+        best, near = overlaps.argmax(axis=1), overlaps.max(axis=1) >= _NEAR
+        limits = np.array(self._examples.canvas.grid.point_range)
+        rows = ((proposals[:, 1] - limits[1]) / (limits[4] - limits[1]) * len(background)).astype(int)
+        weights = np.where(near, 1, background[rows.clip(0, len(background) - 1), 0, labels]).astype(np.float32)
+        maps = describe(self._refinement, points, proposals, labels, background.shape[2])
+        boxes = np.where(near[:, None], truth[best], proposals)
+        return Regions(
+            *map(torch.from_numpy, (maps, proposals, boxes, near, near & (true_labels[best] == labels), weights))
+        )
+
+
+def _disturb(boxes: np.ndarray, strengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    noise = rng.normal(0, _JITTER, (len(boxes), 7)) * strengths[:, None]
+    shifts = noise[:, :3] * np.minimum(boxes[:, 3:6] + (0.4, 0.4, 0), 5)
+    shift = (shifts[:, 0] + 1j * shifts[:, 1]) * np.exp(1j * boxes[:, 6])
+    centers = boxes[:, :3] + np.column_stack([shift.real, shift.imag, shifts[:, 2]])
+    yaws = boxes[:, 6] + noise[:, 6] + math.pi * (rng.random(len(boxes)) < 0.2)
+    return np.column_stack([centers, np.maximum(boxes[:, 3:6] * np.exp(noise[:, 3:6]), 0.01), yaws]).astype(np.float32)
+
+
+class SecondStage(Trainable):
+    def __init__(self, model: Model, refinement: Refinement) -> None:
+        super().__init__()
+        self._model, self._refinement = model, refinement
+        self.network = Network(refinement.graph()).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def hidden_weights(self) -> list[nn.Parameter]:
+        return self.network.hidden_weights()
+
+    def export(self) -> Model:
+        refinement = self._refinement.with_graph(self.network.to_onnx())
+        return Model(self._model.network, self._model.description.replace(refinement=refinement))
+
+    def forward(self, batch: Regions, dtype: torch.dtype) -> dict[str, Tensor]:
+        with torch.autocast(batch.maps.device.type, dtype, enabled=dtype != torch.float32):
+            (outputs,) = self.network(batch.maps.permute(0, 3, 1, 2)).values()
+        outputs = outputs.flatten(1).float()
+        proposals, boxes = batch.proposals.cpu().numpy(), batch.boxes.cpu().numpy()
+        terms, flips = (torch.from_numpy(a).to(outputs) for a in encode_corrections(self._refinement, proposals, boxes))
+        # The score learns how well the corrected box fits, on a scale that suits the IoU asked of its size.
+        corrected = apply_corrections(self._refinement, proposals, outputs.detach().cpu().numpy())
+        fit = 2 * ops.iou_3d(corrected, boxes, aligned=True) - np.where(boxes[:, 3] > VEHICLE_LENGTH, 0.65, 0.35)
+        quality = torch.from_numpy(fit.clip(0, 1)).to(outputs) * batch.right_class
+
+        near = batch.near / batch.near.sum().clamp(min=1)
+        errors = functional.smooth_l1_loss(outputs[:, :7], terms, reduction="none", beta=0.1)
+        # A pedestrian's heading is a guess, whose error must not drown the rest.
+        elongation = (batch.boxes[:, 3] / batch.boxes[:, 4] - 1).clamp(0.1, 1)
+        cross_entropy = functional.binary_cross_entropy_with_logits
+        return {
+            "score": 4 * cross_entropy(outputs[:, SCORE], quality, batch.weights),
+            "box": 0.5 * (errors[:, :6].sum(1) + elongation * errors[:, 6]) @ near,
+            "direction": 0.4 * cross_entropy(outputs[:, FLIP], flips, near, reduction="sum"),
+        }
