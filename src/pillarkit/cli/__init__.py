@@ -11,6 +11,7 @@ from pillarkit.cli.console import USER_ERRORS, print_error
 from pillarkit.cli.demo import demo
 from pillarkit.cli.detect import detect
 from pillarkit.cli.evaluate import evaluate
+from pillarkit.cli.import_ import import_
 from pillarkit.cli.train import train
 
 app = typer.Typer(
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(detect)
+app.command("import")(import_)
 app.command("eval")(evaluate)
 app.command()(train)
 app.command()(bench)

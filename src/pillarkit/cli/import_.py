@@ -1,0 +1,105 @@
+"""`pillarkit import`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pillarkit.cli.console import print_note, printable
+
+if TYPE_CHECKING:
+    from pillarkit import Model
+
+_RARE, _SENSOR = "When asked for", "The sensor that the model was trained on"
+
+
+def import_(
+    checkpoint: Annotated[
+        Path, typer.Argument(help="A .pth checkpoint, or a bare .onnx network.", metavar="CHECKPOINT")
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.", metavar="FILE")],
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="The configuration it was trained with.", metavar="FILE")
+    ] = None,
+    encoder: Annotated[
+        Path | None, typer.Option(help="A bare network's pillar encoder: .npz or .onnx.", metavar="FILE")
+    ] = None,
+    framework: Annotated[
+        str | None,
+        typer.Option(
+            help="openpcdet, mmdet3d-0.x, mmdet3d-1.x or zhulf.", show_default="recognised", rich_help_panel=_RARE
+        ),
+    ] = None,
+    classes: Annotated[str | None, typer.Option(help="Class names, parted by commas.", rich_help_panel=_RARE)] = None,
+    point_fields: Annotated[
+        str | None, typer.Option(help="Names of the columns, such as x,y,z,intensity,ring.", rich_help_panel=_RARE)
+    ] = None,
+    ground_z: Annotated[float | None, typer.Option(help="The z of the ground.", rich_help_panel=_SENSOR)] = None,
+    intensity_max: Annotated[
+        float | None, typer.Option(help="The top of the intensity scale.", rich_help_panel=_SENSOR)
+    ] = None,
+    no_sensor: Annotated[
+        bool, typer.Option("--no-sensor", help="Assume nothing, so never adapt a scan.", rich_help_panel=_SENSOR)
+    ] = False,
+) -> None:
+    """Make a model file from PointPillars of OpenPCDet, mmdetection3d or zhulf0804, or from an ONNX network.
+
+    pillarkit import checkpoint_epoch_80.pth --config cfgs/kitti_models/pointpillar.yaml -o model.onnx
+
+    pillarkit import epoch_80.pth -o model.onnx
+
+    pillarkit import network.onnx --encoder encoder.npz --config pointpillar.yaml -o model.onnx
+    """
+    from pydantic import ValidationError
+
+    from pillarkit.importers import import_model
+    from pillarkit.model import Model, TrainedSensor
+    from pillarkit.model.file import one_line
+
+    if any(source and out.exists() and out.samefile(source) for source in (checkpoint, config, encoder)):
+        raise ValueError(f"{out}: the model file would overwrite an input; give another --out")
+    model = import_model(
+        checkpoint,
+        config,
+        encoder=encoder,
+        framework=framework,
+        classes=_names(classes),
+        point_fields=_names(point_fields),
+        sensor=TrainedSensor() if no_sensor else None,
+    )
+    stated = {"ground_z": ground_z, "intensity_max": intensity_max}
+    try:
+        sensor = model.description.sensor.replace(
+            **{name: value for name, value in stated.items() if value is not None}
+        )
+    except ValidationError as error:
+        raise ValueError(one_line(error)) from None
+    model = Model(model.network, model.description.replace(sensor=sensor))
+    model.save(out)
+    print(model.network.doc_string)
+    for name, text in _summary(model).items():
+        print(f"  {name:<9}{printable(text)}")
+    print_note(f"Wrote {out}. Try it: pillarkit detect SCAN --model {out}")
+
+
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def _summary(model: "Model") -> dict[str, str]:
+    description = model.description
+    grid, selection, sensor = description.grid, description.selection, description.sensor
+    (columns, rows, _), (width, depth) = grid.cells().shape, grid.pillar_size
+    limits = (f"{axis} {grid.point_range[n]:g} to {grid.point_range[n + 3]:g}" for n, axis in enumerate("xyz"))
+    known = [f"ground at z = {sensor.ground_z:g}"] if sensor.ground_z is not None else []
+    known += [f"intensity 0 to {sensor.intensity_max:g}"] if sensor.intensity_max is not None else []
+    return {
+        "classes": ", ".join(description.classes),
+        "range": ", ".join(limits),
+        "pillars": f"{columns} x {rows} of {width:g} x {depth:g} m, {grid.max_points} points each",
+        "points": ", ".join(description.encoder.point_fields),
+        "features": ", ".join(description.encoder.features),
+        "boxes": f"{len(description.head.anchors)} anchors a cell, score from {selection.score_threshold:g}, "
+        f"NMS at {selection.nms_threshold:g} {'within' if selection.per_class else 'across'} classes",
+        "sensor": ", ".join(known) or "unknown, so scans are used as they come",
+    }

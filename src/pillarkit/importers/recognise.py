@@ -1,0 +1,135 @@
+"""Telling which framework a checkpoint comes from, and handing it to that importer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from pillarkit._checks import check_choice
+from pillarkit._features import AXES
+from pillarkit._files import StrPath
+from pillarkit.importers import mmdet3d, onnx_parts, openpcdet, zhulf
+from pillarkit.importers.checkpoint import read_checkpoint
+from pillarkit.importers.config import Config, read_config
+from pillarkit.importers.weights import Weights
+from pillarkit.model import Model, TrainedSensor
+from pillarkit.model.file import one_line
+
+FRAMEWORKS = ("openpcdet", *mmdet3d.VERSIONS, "zhulf")
+_FIRST_MODULES = {
+    "openpcdet": {"vfe", "backbone_2d", "dense_head"},
+    "mmdet3d": {"voxel_encoder", "bbox_head", "pts_voxel_encoder", "pts_bbox_head"},
+    "zhulf": {"pillar_encoder"},
+}
+
+
+def import_model(
+    checkpoint: StrPath,
+    config: StrPath | None = None,
+    *,
+    encoder: StrPath | None = None,
+    framework: str | None = None,
+    classes: Sequence[str] | None = None,
+    point_fields: Sequence[str] | None = None,
+    sensor: TrainedSensor | None = None,
+) -> Model:
+    """A PointPillars checkpoint as a `Model` that gives the framework's own boxes. Nothing in any file is executed.
+
+    Args:
+        checkpoint: Of OpenPCDet, mmdetection3d or zhulf0804/PointPillars; or a bird's-eye network ending in ``.onnx``.
+        config: OpenPCDet's YAML; mmdetection3d's configuration, if the checkpoint holds none; zhulf0804's changed
+            settings. For a network, either of the first two or a description in the model format's terms.
+        encoder: For a network: the pillar encoder, as ``.npz`` or ``.onnx``.
+        framework: One of `FRAMEWORKS`. Needed only where mmdetection3d's releases cannot be told apart.
+        classes, point_fields: Names in place of the configuration's, in its order.
+        sensor: What the training scans were like. By default KITTI's for KITTI models, and otherwise unknown.
+
+    Raises:
+        ValueError: A file is damaged, a setting is missing or not supported, or a tensor is missing or left over.
+
+    Example:
+        >>> import_model("checkpoint_epoch_80.pth", "pointpillar.yaml").save("model.onnx")  # doctest: +SKIP
+    """
+    path = Path(checkpoint)
+    if framework is not None:
+        check_choice("framework", framework, FRAMEWORKS)
+    path.stat()
+    settings = None if config is None else read_config(Path(config))
+    try:
+        if path.suffix.lower() == ".onnx":
+            model = _from_network(path, settings, encoder, framework, classes)
+        elif encoder is not None:
+            raise ValueError(f"{path}: a checkpoint holds its encoder; --encoder is for a network ending in .onnx")
+        else:
+            model = _from_checkpoint(path, settings, framework, classes)
+        return _renamed(model, classes, point_fields, sensor)
+    except ValidationError as error:
+        raise ValueError(f"{config or path}: {one_line(error)}") from None
+
+
+def _from_checkpoint(path: Path, config: Config | None, framework: str | None, classes: Sequence[str] | None) -> Model:
+    checkpoint = read_checkpoint(path)
+    modules = dict.fromkeys(name.partition(".")[0] for name in checkpoint.tensors)
+    family = next((name for name, first in _FIRST_MODULES.items() if first.intersection(modules)), None)
+    if family is None:
+        raise ValueError(
+            f"{path}: expected PointPillars of OpenPCDet, mmdetection3d or zhulf0804/PointPillars, "
+            f"found the modules {', '.join(list(modules)[:8])}"
+        )
+    if framework is not None and not framework.startswith(family):
+        raise ValueError(f"{path}: expected a checkpoint of {framework}, found one of {family}")
+    if config is not None and _config_family(config) not in (family, None):
+        raise ValueError(f"{config.source} is a configuration of {_config_family(config)}, but {path} is of {family}")
+    weights = Weights(checkpoint.tensors, str(path))
+    if family == "zhulf":
+        model = zhulf.convert(weights, config)
+    elif family == "mmdet3d":
+        config = config or mmdet3d.stored_config(checkpoint.meta, str(path))
+        model = mmdet3d.convert(weights, config, checkpoint.meta, mmdet3d.VERSIONS.get(framework or ""), classes)
+    elif config is None:
+        raise ValueError(
+            f"{path}: an OpenPCDet checkpoint does not hold its range, pillar size, classes or anchors; "
+            "give the YAML file that it was trained with, as in --config cfgs/kitti_models/pointpillar.yaml"
+        )
+    else:
+        model = openpcdet.convert(weights, config)
+    weights.check_all_used()
+    return model
+
+
+def _from_network(
+    path: Path, config: Config | None, encoder: StrPath | None, framework: str | None, classes: Sequence[str] | None
+) -> Model:
+    if config is None or encoder is None:
+        raise ValueError(
+            f"{path}: a bare ONNX network needs its pillar encoder and its settings: --encoder and --config"
+        )
+    weights, family = onnx_parts.read_encoder(Path(encoder)), _config_family(config)
+    if family == "mmdet3d":
+        inputs = len(weights.layers[0].weight[0])
+        setting = mmdet3d.read_setting(config, inputs, {}, mmdet3d.VERSIONS.get(framework or ""), classes)
+    else:
+        setting = openpcdet.read_setting(config) if family == "openpcdet" else onnx_parts.read_setting(config)
+    return onnx_parts.convert(path, weights, setting)
+
+
+def _config_family(config: Config) -> str | None:
+    return "openpcdet" if "MODEL" in config else "mmdet3d" if "model" in config else None
+
+
+def _renamed(
+    model: Model, classes: Sequence[str] | None, fields: Sequence[str] | None, sensor: TrainedSensor | None
+) -> Model:
+    description = model.description
+    encoder = description.encoder
+    for option, given, own in (
+        ("classes", classes, description.classes),
+        ("point_fields", fields, encoder.point_fields),
+    ):
+        if given is not None and (isinstance(given, str) or len(given) != len(own)):
+            raise ValueError(f"{option} must be {len(own)} names in place of {', '.join(own)}, got {given!r}")
+    if fields is not None:
+        names = dict(zip(encoder.point_fields[len(AXES) :], fields[len(AXES) :], strict=True))
+        encoder = encoder.replace(point_fields=fields, features=[names.get(name, name) for name in encoder.features])
+    changes = {"classes": classes or description.classes, "encoder": encoder, "sensor": sensor or description.sensor}
+    return Model(model.network, description.replace(**changes))

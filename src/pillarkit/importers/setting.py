@@ -1,0 +1,167 @@
+"""What a framework's configuration says about a model, in the model format's terms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from pillarkit._features import AXES
+from pillarkit.importers.config import Config
+from pillarkit.model import Anchor, Encoder, EncoderLayer, Head, Model, PillarGrid, Selection, TrainedSensor
+from pillarkit.model.graphs import GraphEditor
+from pillarkit.model.presets import openpcdet_kitti
+
+MEANS = ("x-mean", "y-mean", "z-mean")
+CENTERS = ("x-center", "y-center", "z-center")
+_KITTI_BOTTOMS = (-1.78, -0.6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """A model but for its weights.
+
+    Attributes:
+        origin: The framework, for people.
+        camera_angles: Boxes are (w, l, h) and KITTI's ``rotation_y``. `head` is then in those terms too.
+        centers: ``[2, 3]``, the pillar size and the low corner from which the encoder worked out pillar centres,
+            if it was given its own.
+    """
+
+    origin: str
+    classes: tuple[str, ...]
+    grid: PillarGrid
+    point_fields: tuple[str, ...]
+    features: tuple[str, ...]
+    head: Head
+    selection: Selection
+    sensor: TrainedSensor
+    camera_angles: bool = False
+    centers: np.ndarray | None = None
+
+    @property
+    def output_channels(self) -> dict[str, int]:
+        widths = (len(self.head.anchors) * count for count in (len(self.classes), 7, 2))
+        return dict(zip(self.head.outputs, widths, strict=False))
+
+    def assemble(
+        self, network: onnx.ModelProto, layers: Sequence[EncoderLayer], padding_floor: Sequence[float] | None = None
+    ) -> Model:
+        encoder = Encoder.model_validate(
+            {
+                "point_fields": self.point_fields,
+                "features": self.features,
+                "layers": layers,
+                "padding_floor": padding_floor,
+            }
+        )
+        head = self.head
+        if self.camera_angles:
+            network, head = _turn_to_lidar_angles(network, head)
+        if self.centers is not None:
+            encoder = _move_centers(encoder, self.grid, *self.centers)
+        network.doc_string = f"Imported from {self.origin}"
+        parts = {"classes": self.classes, "grid": self.grid, "selection": self.selection, "sensor": self.sensor}
+        return Model.assemble(network, encoder=encoder, head=head, **parts)
+
+
+def pillar_grid(
+    config: Config, key: str, size: Sequence[float], limits: Sequence[float], max_points: int, *, filtered: bool
+) -> PillarGrid:
+    """The grid of voxels of `size`, read from `key`. With `filtered`, only points strictly inside `limits` count."""
+    if min(size) <= 0 or not 0.5 <= (limits[5] - limits[2]) / size[2] < 1.5:
+        config.fail(key, f"must make pillars as high as the range, {limits[5] - limits[2]:g} m, got {list(size)}")
+    top = round(limits[2] + size[2], 6)
+    return PillarGrid(
+        pillar_size=(size[0], size[1]),
+        point_range=(limits[0], limits[1], limits[2], limits[3], limits[4], min(top, limits[5]) if filtered else top),
+        max_points=max_points,
+        keep_low_edge=not filtered,
+    )
+
+
+def anchors_by_range(
+    config: Config,
+    grid: PillarGrid,
+    ranges: Sequence[Sequence[float]],
+    sizes: Sequence,
+    rotations: Sequence[float],
+    *,
+    centered: bool,
+) -> Head:
+    """The head of mmdetection3d's anchor generators: a range for each size, whose z is the anchors' bottom."""
+    ranges = list(ranges) * len(sizes) if len(ranges) == 1 else ranges
+    if len(ranges) != len(sizes) or not sizes:
+        config.fail("ranges", f"must have one range, or one for each of the {len(sizes)} sizes, got {len(ranges)}")
+    flat = np.array(ranges)[:, [0, 1, 3, 4]]
+    if (flat != flat[0]).any():
+        config.fail("ranges", "differ in x or y between anchors, which is not supported")
+    bottoms = [(limits[2] + limits[5]) / 2 if centered else limits[2] for limits in ranges]
+    return Head(
+        anchors=tuple(
+            Anchor(size=size, z=bottom + size[2] / 2, yaw=yaw)
+            for size, bottom in zip(sizes, bottoms, strict=True)
+            for yaw in rotations
+        ),
+        placement="centers" if centered else "corners",
+        anchor_margin=tuple((flat[0] - np.array(grid.point_range)[[0, 1, 3, 4]]).round(6).tolist()),
+    )
+
+
+def numbered_fields(count: int) -> tuple[str, ...]:
+    """Names for the columns of frameworks that only number them."""
+    return (*AXES, "intensity", *(f"column{number}" for number in range(4, count)))[:count]
+
+
+def trained_sensor(kitti_dataset: bool, head: Head) -> TrainedSensor:
+    """KITTI's sensor, if the anchors stand where KITTI's do: other data is often just stored in KITTI's layout."""
+    bottoms = {round(anchor.z - anchor.size[2] / 2, 4) for anchor in head.anchors}
+    return openpcdet_kitti()["sensor"] if kitti_dataset and bottoms <= set(_KITTI_BOTTOMS) else TrainedSensor()
+
+
+def _turn_to_lidar_angles(network: onnx.ModelProto, head: Head) -> tuple[onnx.ModelProto, Head]:
+    """(dx, dy) is (l, w), and yaw is ``-rotation_y - pi / 2``. The box head is linear, so its weights can say so."""
+    editor = GraphEditor(network)
+    node = editor.producer(head.box_output)
+    if node is None or (weights := editor.weights(node)) is None or editor.readers()[head.box_output] > 1:
+        raise ValueError(f"the network's output {head.box_output!r} must come straight from a convolution")
+    order = [7 * anchor + term for anchor in range(len(head.anchors)) for term in (0, 1, 2, 4, 3, 5, 6)]
+    weight, bias = weights[0][order], weights[1][order]
+    weight[6::7] *= -1
+    bias[6::7] *= -1
+    editor.set_weights(node, weight, bias)
+    anchors = [
+        Anchor(size=(anchor.size[1], anchor.size[0], anchor.size[2]), z=anchor.z, yaw=-anchor.yaw - math.pi / 2)
+        for anchor in head.anchors
+    ]
+    # Negating the angle turns the half turn of direction 0 round, so that its far end becomes its start.
+    offset = -(head.direction_offset + math.pi) - math.pi / 2
+    return editor.finish(), head.replace(anchors=anchors, direction_offset=offset % math.tau)
+
+
+def _move_centers(encoder: Encoder, grid: PillarGrid, size: np.ndarray, low: np.ndarray) -> Encoder:
+    """Fold centres worked out from another grid into the weights: they are linear in the true ones."""
+    true_low = np.array(grid.point_range[:3])
+    scale = size / [*grid.pillar_size, grid.point_range[5] - grid.point_range[2]]
+    shift = low - scale * true_low
+    moved = [axis for axis in range(3) if CENTERS[axis] in encoder.features]
+    moved = [axis for axis in moved if abs(scale[axis] - 1) > 1e-6 or abs(shift[axis]) > 1e-5]
+    if not moved:
+        return encoder
+    if len(encoder.layers) > 1 or "leading-norm" in encoder.features:
+        raise ValueError(
+            f"the voxel encoder has the voxel_size {size.tolist()} from {low.tolist()}, unlike the voxel layer; "
+            "that is supported only for an encoder of one layer and without with_distance"
+        )
+    layer = encoder.layers[0]
+    weight, bias, features = np.array(layer.weight), np.array(layer.bias), list(encoder.features)
+    for axis in moved:
+        # point - (scale * centre + shift) = scale * (point - centre) + (1 - scale) * point - shift
+        columns = [column for column, name in enumerate(features) if name == CENTERS[axis]]
+        total = weight[:, columns].sum(axis=1)
+        weight[:, columns] *= scale[axis]
+        weight, bias = np.column_stack([weight, (1 - scale[axis]) * total]), bias - shift[axis] * total
+        features.append(AXES[axis])
+    layers = [EncoderLayer(weight=weight.tolist(), bias=bias.tolist())]
+    return encoder.replace(features=features, layers=layers, padding_floor=encoder.padding_floor or layer.bias)
