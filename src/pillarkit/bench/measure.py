@@ -10,7 +10,7 @@ from pillarkit import ops
 from pillarkit._cloud import Points
 from pillarkit.bench.peers import PEERS
 from pillarkit.detect import Detections, Detector
-from pillarkit.detect.backends.protocol import DenseHeads
+from pillarkit.detect.backends.heads import DenseHeads
 from pillarkit.detect.decoder import Decoder
 from pillarkit.detect.sensor import fit_scan
 

@@ -20,6 +20,9 @@ def bench(
     rounds: Annotated[int, typer.Option(help="How often to time each scan.", min=1)] = 5,
     point_range: options.PointRange = None,
     backend: options.Backend = "auto",
+    provider: options.Provider = None,
+    network: options.Network = None,
+    backend_options: options.BackendOptions = None,
     threads: options.Threads = None,
 ) -> None:
     """Time detection on this machine, beside OpenVINO and ONNX Runtime if they are installed."""
@@ -45,7 +48,15 @@ def bench(
     peers, rows = installed_peers(), []
     limits = options.parse_numbers("--range", point_range)
     for model_name, source in models.items():
-        detector = Detector(source, threads=threads, backend=backend, point_range=limits)
+        detector = Detector(
+            source,
+            threads=threads,
+            backend=backend,
+            provider=provider,
+            network=network,
+            backend_options=options.parse_backend_options(backend_options),
+            point_range=limits,
+        )
         for scans_name, scans in scan_sets.items():
             print_note(f"Timing {model_name} on {scans_name} ...")
             result = measure(detector, scans, peers, rounds)

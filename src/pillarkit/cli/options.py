@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-MODEL_PANEL, SENSOR_PANEL = "Model", "Sensor"
+MODEL_PANEL, SENSOR_PANEL, BACKEND_PANEL = "Model", "Sensor", "Where the network runs"
 
 ModelFile = Annotated[
     Path | None, typer.Option("--model", "-m", help="A model file.", show_default="the bundled model", metavar="FILE")
@@ -13,7 +13,26 @@ ModelFile = Annotated[
 Threads = Annotated[
     int | None, typer.Option(help="Threads for one scan.", show_default="every core", rich_help_panel=MODEL_PANEL)
 ]
-Backend = Annotated[str, typer.Option(help="auto, cpu or onnxruntime.", rich_help_panel=MODEL_PANEL)]
+Backend = Annotated[str, typer.Option(help="auto, cpu, onnxruntime or rknn.", rich_help_panel=BACKEND_PANEL)]
+Provider = Annotated[
+    str | None,
+    typer.Option(
+        help="Of ONNX Runtime: cuda, tensorrt, openvino, qnn, cann or another.", rich_help_panel=BACKEND_PANEL
+    ),
+]
+Network = Annotated[
+    Path | None,
+    typer.Option(help="The .rknn file converted from the model.", metavar="FILE", rich_help_panel=BACKEND_PANEL),
+]
+BackendOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend-option",
+        help="For the provider or rknn; may repeat.",
+        metavar="KEY=VALUE",
+        rich_help_panel=BACKEND_PANEL,
+    ),
+]
 PointRange = Annotated[
     str | None,
     typer.Option(
@@ -23,6 +42,12 @@ PointRange = Annotated[
         rich_help_panel=MODEL_PANEL,
     ),
 ]
+
+
+def parse_backend_options(pairs: list[str] | None) -> dict[str, str]:
+    if bad := [pair for pair in pairs or () if "=" not in pair[1:]]:
+        raise ValueError(f"--backend-option must be KEY=VALUE, got {bad[0]!r}")
+    return dict(pair.split("=", 1) for pair in pairs or ())
 
 
 def parse_numbers(option: str, text: str | None) -> list[float] | None:

@@ -18,16 +18,20 @@ class Boxes(NamedTuple):
     labels: np.ndarray
 
 
+def least_logit(score_threshold: float) -> float:
+    """A little under the threshold's logit: the test that counts is on the score."""
+    threshold = min(score_threshold, 1 - 1e-6)
+    least = math.log(threshold / (1 - threshold)) - 1e-3 if threshold else -math.inf
+    return max(least, float(np.finfo(np.float32).min))
+
+
 class Decoder:
     def __init__(self, description: Description) -> None:
         self._head, self._selection, self._classes = description.head, description.selection, len(description.classes)
         self._anchors = np.array([(0, 0, anchor.z, *anchor.size, anchor.yaw) for anchor in self._head.anchors])
         limits = np.array(description.grid.point_range)[[0, 1, 3, 4]] + self._head.anchor_margin
         self._low, self._span = limits[:2], limits[2:] - limits[:2]
-        # A little under the threshold's logit: the test that counts is on the score.
-        threshold = min(self._selection.score_threshold, 1 - 1e-6)
-        least = math.log(threshold / (1 - threshold)) - 1e-3 if threshold else -math.inf
-        self._least_logit = max(least, float(np.finfo(np.float32).min))
+        self._least_logit = least_logit(self._selection.score_threshold)
 
     def candidates(self, heads: Heads) -> Boxes:
         """The boxes that pass the score threshold, in anchor order."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from pillarkit._cpu.threads import MAX_THREADS, get_num_threads
 from pillarkit._files import StrPath
 from pillarkit._grid import FAR
 from pillarkit.detect.backends import open_backend
+from pillarkit.detect.backends.protocol import Runtime
 from pillarkit.detect.decoder import Boxes, Decoder
 from pillarkit.detect.detections import Detections
 from pillarkit.detect.encoder import PillarEncoder, Pillars
@@ -33,7 +34,11 @@ class Detector:
         model: A model file or a `Model`. By default the bundled one.
         threads: For one scan. By default `get_num_threads()`. Results do not depend on it.
         backend: ``"cpu"`` is the sparse engine and ``"onnxruntime"`` runs the network densely. ``"auto"`` takes the
-            first unless the graph has an operator that only the second runs.
+            first unless the graph has an operator that only the second runs. ``"rknn"`` runs `network` on a Rockchip
+            NPU. Any other `Runtime` may be given as an object.
+        provider: One of ONNX Runtime's, such as ``"cuda"`` or ``"openvino"``. One that is absent is an error.
+        network: The ``.rknn`` file that was converted from this model.
+        backend_options: For the provider, or for the backend ``"rknn"``.
         point_range: Low x, y, z, high x, y, z, or without the z's, in place of the model's.
         score_threshold, nms_threshold, max_boxes: In place of the model's.
         max_pillars: Use only this many pillars, the first to appear. By default all are used.
@@ -50,7 +55,10 @@ class Detector:
         model: Model | StrPath | None = None,
         *,
         threads: int | None = None,
-        backend: str = "auto",
+        backend: str | Runtime = "auto",
+        provider: str | None = None,
+        network: StrPath | None = None,
+        backend_options: Mapping[str, object] | None = None,
         point_range: ArrayLike | None = None,
         score_threshold: float | None = None,
         nms_threshold: float | None = None,
@@ -81,7 +89,13 @@ class Detector:
             description = description.replace(selection=description.selection.replace(**selection))
             model = Model(model.network, description)
         self.model, self.classes = model, description.classes
-        self.backend, self._backend = open_backend(backend, model)
+        self.backend, self._backend = open_backend(backend, model, provider, network, backend_options)
+        self._choice = {
+            "backend": backend,
+            "provider": provider,
+            "network": network,
+            "backend_options": backend_options,
+        }
         self._encoder = PillarEncoder(description.encoder, description.grid, self._max_pillars)
         refine = description.refinement is not None if refine is None else refine
         self._refiner = Refiner(description) if refine else None
@@ -172,7 +186,7 @@ class Detector:
     def __reduce__(self) -> tuple[Any, ...]:
         options = {
             "threads": self._threads,
-            "backend": self.backend,
+            **self._choice,
             "max_pillars": self._max_pillars,
             "sensor": self.sensor,
             "refine": self._refiner is not None,

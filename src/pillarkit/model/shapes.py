@@ -57,6 +57,26 @@ def check_network(network: onnx.ModelProto, description: Description) -> None:
         )
 
 
+def head_sides(network: onnx.ModelProto, description: Description) -> tuple[int, int] | None:
+    """The rows and columns of the head's maps, unless only running the network tells them."""
+    columns, rows, _ = description.grid.cells().shape
+    shape = _Probe(network, description).shapes(rows, columns)[description.head.class_output]
+    return (shape[2], shape[3]) if len(shape) == 4 and all(shape) else None
+
+
+def with_fixed_sides(network: onnx.ModelProto, description: Description) -> onnx.ModelProto:
+    """A copy whose canvas has the grid's size, and whose outputs are the head's, in order. Accelerators need that."""
+    fixed = onnx.ModelProto()
+    fixed.CopyFrom(network)
+    (columns, rows, _), sides = description.grid.cells().shape, head_sides(network, description) or (None, None)
+    canvas, shape = network_input(fixed), [1, description.encoder.channels, rows, columns]
+    canvas.CopyFrom(helper.make_tensor_value_info(canvas.name, onnx.TensorProto.FLOAT, shape))
+    del fixed.graph.value_info[:], fixed.graph.output[:]
+    for name, channels in description.output_channels.items():
+        fixed.graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, channels, *sides]))
+    return fixed
+
+
 class _Probe:
     """A copy of the network without its weights, to try canvas sizes on."""
 
@@ -79,21 +99,24 @@ class _Probe:
             functions=network.functions,
         )
 
-    def problem(self, rows: int, columns: int) -> str | None:
+    def shapes(self, rows: int, columns: int) -> dict[str, list[int]]:
         canvas = self._skeleton.graph.input[0].type.tensor_type.shape.dim
         canvas[2].dim_value, canvas[3].dim_value = rows, columns
+        outputs = onnx.shape_inference.infer_shapes(self._skeleton, strict_mode=True, data_prop=True).graph.output
+        return {output.name: [side.dim_value for side in output.type.tensor_type.shape.dim] for output in outputs}
+
+    def problem(self, rows: int, columns: int) -> str | None:
         try:
-            inferred = onnx.shape_inference.infer_shapes(self._skeleton, strict_mode=True, data_prop=True)
+            shapes = self.shapes(rows, columns)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             return f"the network is not valid: {str(error).splitlines()[0]}"
         maps = set()
-        for output in inferred.graph.output:
-            shape = [side.dim_value for side in output.type.tensor_type.shape.dim]
+        for name, shape in shapes.items():
             if not shape or not all(shape):
                 continue  # known only once it runs; the backend checks then
-            if len(shape) != 4 or shape[:2] != [1, self._channels[output.name]]:
+            if len(shape) != 4 or shape[:2] != [1, self._channels[name]]:
                 return (
-                    f"output {output.name!r} must have shape [1, {self._channels[output.name]}, rows, columns] "
+                    f"output {name!r} must have shape [1, {self._channels[name]}, rows, columns] "
                     f"for these anchors and classes, got {shape}"
                 )
             maps.add(tuple(shape[2:]))

@@ -1,20 +1,37 @@
 """What runs a model's network."""
 
+import functools
 import logging
+from collections.abc import Mapping
+from pathlib import Path
 
-from pillarkit._checks import check_choice
-from pillarkit.detect.backends.protocol import Backend
+from pillarkit._checks import check_choice, import_extra
+from pillarkit._files import StrPath
+from pillarkit.detect.backends.protocol import Backend, Runtime
 from pillarkit.model import Model
 
-NAMES = ("auto", "cpu", "onnxruntime")
+NAMES = ("auto", "cpu", "onnxruntime", "rknn")
 
 
-def open_backend(name: str, model: Model) -> tuple[str, Backend]:
-    """The backend called `name`, and its name once ``"auto"`` is settled."""
-    from pillarkit.detect.backends.onnxruntime import OnnxRuntimeBackend
+def open_backend(
+    backend: str | Runtime,
+    model: Model,
+    provider: str | None = None,
+    network: StrPath | None = None,
+    options: Mapping[str, object] | None = None,
+) -> tuple[str, Backend]:
+    """The backend that a `Detector`'s arguments ask for, and its name once ``"auto"`` is settled."""
+    from pillarkit.detect.backends.dense import DenseBackend
+    from pillarkit.detect.backends.onnxruntime import OnnxRuntime
+    from pillarkit.detect.backends.rknn import Rknn
     from pillarkit.engine import SparseEngine, UnsupportedGraphError
 
-    check_choice("backend", name, NAMES)
+    name = _settle_name(backend, provider, network, options)
+    if not isinstance(backend, str):
+        return name, DenseBackend(model, lambda _: backend)
+    if network is not None:
+        path = Path(network).absolute()
+        return name, DenseBackend(model, lambda _: Rknn(path, model.description, options or {}))
     purpose = "the onnxruntime backend"
     if name != "onnxruntime":
         try:
@@ -24,4 +41,27 @@ def open_backend(name: str, model: Model) -> tuple[str, Backend]:
                 raise UnsupportedGraphError(f"{error}; use the backend 'onnxruntime', or 'auto'") from None
             logging.getLogger("pillarkit").info("Using ONNX Runtime: %s.", error)
             purpose = f"{error}, so this model"
-    return "onnxruntime", OnnxRuntimeBackend(model, purpose)
+    library = import_extra("onnxruntime", "onnxruntime", purpose)
+    open_runtime = functools.partial(OnnxRuntime, library, model, provider or "cpu", options or {})
+    return "onnxruntime", DenseBackend(model, open_runtime, threaded=True)
+
+
+def _settle_name(backend: str | Runtime, provider: object, network: object, options: object) -> str:
+    if isinstance(backend, str):
+        check_choice("backend", backend, NAMES)
+    elif isinstance(backend, type) or not callable(getattr(backend, "run", None)):
+        raise TypeError(f"backend must be one of {', '.join(NAMES)}, or an object with a method run, got {backend!r}")
+    if not isinstance(provider, str | None) or provider == "":
+        raise TypeError(f"provider must be a name such as 'openvino', got {provider!r}")
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"backend_options must be a mapping, got {options!r}")
+    name = backend if isinstance(backend, str) else "custom"
+    if name == "auto":
+        name = "onnxruntime" if provider else "auto" if network is None else "rknn"
+    if provider and name != "onnxruntime":
+        raise ValueError(f"a provider is for the backend 'onnxruntime', got the backend {name!r}")
+    if (network is None) == (name == "rknn"):
+        raise ValueError("the backend 'rknn' and a network, which is its .rknn file, must be given together")
+    if options and not provider and name != "rknn":
+        raise ValueError(f"backend options are for a provider or the backend 'rknn', got the backend {name!r}")
+    return name

@@ -1,87 +1,163 @@
-"""Any network, run densely by ONNX Runtime."""
+"""Any network, run densely by one of ONNX Runtime's execution providers."""
 
 import contextlib
-import os
-from collections.abc import Iterator
+import importlib
+import importlib.util
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import helper
 
-from pillarkit._checks import import_extra
-from pillarkit.detect.backends.protocol import DenseHeads
+from pillarkit.detect.backends.protocol import TensorFormat
 from pillarkit.model import Model
-from pillarkit.model.shapes import network_input
-from pillarkit.ops import scatter
+from pillarkit.model.graphs import GraphEditor
+from pillarkit.model.shapes import network_input, with_fixed_sides
 
 _ERRORS_ONLY = 3
+_SUFFIX = "ExecutionProvider"
+_PACKAGES = {
+    "cann": "onnxruntime-cann",
+    "cuda": "onnxruntime-gpu",
+    "openvino": "onnxruntime-openvino",
+    "qnn": "onnxruntime-qnn",
+    "tensorrt": "onnxruntime-gpu",
+}
+_PLUGINS = {"openvino": "onnxruntime_ep_openvino", "qnn": "onnxruntime_qnn"}
+_TAKE_CODES = ("cpu", "openvino", "qnn")  # these compute integers with channels last, so they get the canvas that way
+_DEVICE_ORDER = ("NPU", "GPU", "CPU")
 
-# Sessions inherited through a fork. Their threads do not exist here, so even destroying one would hang.
-_inherited: list[Any] = []
+_registered: set[str] = set()
 
 
-class OnnxRuntimeBackend:
-    def __init__(self, model: Model, purpose: str) -> None:
-        self._runtime, self._model = import_extra("onnxruntime", "onnxruntime", purpose), model
-        self._key: tuple[int, int] | None = None
-        self._session: Any = None
-        self._idle: list[_Buffers] = []
+class OnnxRuntime:
+    """A `Runtime` whose canvases and head maps stay bound from scan to scan."""
 
-    def __del__(self) -> None:
-        self._keep_if_inherited()
+    concurrent = True
 
-    def _keep_if_inherited(self) -> None:
-        if getattr(self, "_key", None) and self._key and self._key[0] != os.getpid():
-            _inherited.append((self._session, self._idle))
+    def __init__(self, library: Any, model: Model, provider: str, options: Mapping[str, object], threads: int) -> None:
+        self._provider = _short(provider)
+        network, self.input_format = with_fixed_sides(model.network, model.description), TensorFormat()
+        if self._provider in _TAKE_CODES:
+            network, self.input_format = _with_quantized_input(network)
+        self._input, self._outputs = network_input(network).name, model.description.head.outputs
+        self._bound: dict[int, tuple[Any, list[np.ndarray]]] = {}
+        settings = {key: str(value) for key, value in options.items()}
+        with self._explaining_errors():
+            self._session = _open_session(library, network, self._provider, settings, threads)
 
-    def _open(self, threads: int) -> None:
-        self._keep_if_inherited()
-        options = self._runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, _ERRORS_ONLY
-        network = self._model.network.SerializeToString()
-        self._session = self._runtime.InferenceSession(network, options, providers=["CPUExecutionProvider"])
-        self._idle, self._key = [], (os.getpid(), threads)
+    def run(self, canvas: np.ndarray) -> list[np.ndarray]:
+        with self._explaining_errors():
+            if (address := canvas.ctypes.data) in self._bound:
+                binding, outputs = self._bound[address]
+                # Bound anew each time, since that is when a provider with memory of its own copies it.
+                binding.bind_input(self._input, "cpu", 0, canvas.dtype.type, canvas.shape, address)
+                self._session.run_with_iobinding(binding)
+                return outputs
+            # Only a first run tells the size of the maps for certain.
+            outputs, binding = self._session.run(self._outputs, {self._input: canvas}), self._session.io_binding()
+            for name, output in zip(self._outputs, outputs, strict=True):
+                binding.bind_output(name, "cpu", 0, output.dtype, output.shape, output.ctypes.data)
+            self._bound[address] = binding, outputs
+            return outputs
 
     @contextlib.contextmanager
-    def run(self, features: np.ndarray, coords: np.ndarray, threads: int) -> Iterator[DenseHeads]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
-            if self._key != (os.getpid(), threads):
-                self._open(threads)
-            try:
-                buffers = self._idle.pop()
-            except IndexError:
-                buffers = _Buffers(self._session, self._model)
-            heads = buffers.run(features, coords)
+            yield
         except Exception as error:
-            if not type(error).__module__.startswith("onnxruntime"):
+            if not (type(error).__module__.startswith("onnxruntime") or type(error) is RuntimeError):
                 raise
-            raise ValueError(f"ONNX Runtime cannot run this network: {' '.join(str(error).split())}") from None
-        yield heads
-        self._idle.append(buffers)
+            cause = " ".join(str(error).split())
+            if "fallback to CPU" in cause:
+                cause = (
+                    "the provider did not start (see the log above), or would leave operators to the CPU. "
+                    "To allow the latter, give it the option cpu_fallback=true"
+                )
+            raise ValueError(f"ONNX Runtime cannot run this network on {self._provider}: {cause}") from None
 
 
-class _Buffers:
-    """A canvas and head maps that are bound once and used for scan after scan."""
+def _short(provider: str) -> str:
+    return provider.lower().removesuffix(_SUFFIX.lower())
 
-    def __init__(self, session: Any, model: Model) -> None:
-        self._session, self._description = session, model.description
-        columns, rows, _ = model.description.grid.cells().shape
-        self._canvas = np.zeros((1, model.description.encoder.channels, rows, columns), np.float32)
-        self._written = np.empty((0, 3), np.int32)
-        self._input = network_input(model.network).name
-        self._binding = session.io_binding()
-        self._binding.bind_input(self._input, "cpu", 0, np.float32, self._canvas.shape, self._canvas.ctypes.data)
-        self._heads: DenseHeads | None = None
 
-    def run(self, features: np.ndarray, coords: np.ndarray) -> DenseHeads:
-        scatter(features, coords, self._canvas.shape[2:], out=self._canvas, clear=self._written)
-        self._written = coords.copy()
-        if self._heads is not None:
-            self._session.run_with_iobinding(self._binding)
-            return self._heads
-        # Only a first run tells the size of the maps.
-        names = self._description.head.outputs
-        outputs = self._session.run(names, {self._input: self._canvas})
-        for name, output in zip(names, outputs, strict=True):
-            self._binding.bind_output(name, "cpu", 0, output.dtype, output.shape, output.ctypes.data)
-        self._heads = DenseHeads(outputs, self._description)
-        return self._heads
+def _open_session(library: Any, network: onnx.ModelProto, provider: str, settings: dict[str, str], threads: int) -> Any:
+    options = library.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _ERRORS_ONLY
+    # Without VNNI, x86's quick 8-bit products saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if settings.pop("cpu_fallback", "").lower() not in ("true", "1") and provider != "cpu":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    providers: list[Any] | None = None
+    if devices := _plugin_devices(library, provider):
+        name = devices[0].ep_name
+        options.add_provider_for_devices([_choose_device(devices, settings.pop("device_type", None))], settings)
+    else:
+        available = {_short(name): name for name in library.get_available_providers()}
+        if provider not in available:
+            hint = f"; it comes with the package {_PACKAGES[provider]}" if provider in _PACKAGES else ""
+            raise ValueError(f"this ONNX Runtime has no provider {provider!r}, only {', '.join(available)}{hint}")
+        name = available[provider]
+        providers = [(name, settings)] + ([available["cuda"]] if provider == "tensorrt" and "cuda" in available else [])
+    # Left alone, ONNX Runtime answers any failure of a provider by starting again on the CPU.
+    session = library.InferenceSession(network.SerializeToString(), options, providers=providers, enable_fallback=0)
+    session.disable_fallback()
+    if name not in session.get_providers():
+        raise ValueError(f"the provider {provider!r} is installed but did not start; are its driver and device there?")
+    return session
+
+
+def _plugin_devices(library: Any, provider: str) -> list[Any]:
+    """The devices of a provider that is not built in: one the application registered, or one of `_PLUGINS`."""
+    if not hasattr(library, "get_ep_devices") or provider == "cpu":
+        return []
+
+    def devices() -> list[Any]:
+        return [device for device in library.get_ep_devices() if _short(device.ep_name) == provider]
+
+    if provider in map(_short, library.get_available_providers()) and provider not in _registered:
+        return []
+    if not devices() and provider in _PLUGINS and importlib.util.find_spec(_PLUGINS[provider]):
+        if provider not in _registered:
+            plugin = importlib.import_module(_PLUGINS[provider])
+            library.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+            _registered.add(provider)
+        if not devices():
+            raise ValueError(
+                f"the provider {provider!r} is installed, but found no device that it can use{_advice(provider)}"
+            )
+    return devices()
+
+
+def _advice(provider: str) -> str:
+    return "; on CPUs of other makers, use onnxruntime-openvino" if provider == "openvino" else ""
+
+
+def _choose_device(devices: list[Any], wanted: str | None) -> Any:
+    kinds = [device.device.type.name for device in devices]
+    for kind in _DEVICE_ORDER if wanted is None else [wanted.upper()]:
+        if kind in kinds:
+            return devices[kinds.index(kind)]
+    raise ValueError(f"{devices[0].ep_name} has no device of the type {wanted!r} here, only {', '.join(kinds)}")
+
+
+def _with_quantized_input(network: onnx.ModelProto) -> tuple[onnx.ModelProto, TensorFormat]:
+    """If the network starts by quantizing its canvas, leave that to the scatter, which does it for pillars alone."""
+    source = network_input(network)
+    first, *others = (node for node in network.graph.node if source.name in node.input)
+    if others or first.op_type != "QuantizeLinear" or len(first.input) < 3:
+        return network, TensorFormat()
+    editor = GraphEditor(network)
+    scale, zero_point = (editor.constants.get(name) for name in first.input[1:])
+    if scale is None or zero_point is None or scale.size > 1 or zero_point.dtype.kind not in "iu":
+        return network, TensorFormat()
+    form = TensorFormat(channels_last=True, dtype=zero_point.dtype, scale=scale.item(), zero_point=zero_point.item())
+    editor.nodes[editor.nodes.index(first)] = helper.make_node(
+        "Transpose", [source.name], first.output, perm=[0, 3, 1, 2]
+    )
+    network = editor.finish()
+    shape = form.shape(*(side.dim_value for side in source.type.tensor_type.shape.dim[1:]))
+    element = helper.np_dtype_to_tensor_dtype(zero_point.dtype)
+    network_input(network).CopyFrom(helper.make_tensor_value_info(source.name, element, shape))
+    return network, form

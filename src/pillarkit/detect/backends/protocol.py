@@ -1,12 +1,66 @@
-"""What the decoder asks of a backend, and the answer of any runtime that computes whole maps."""
+"""What users' own runtimes provide, and what the decoder asks of any backend."""
 
+import math
+import numbers
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from pillarkit.model import Description
+from pillarkit._checks import check_int
+
+_DTYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorFormat:
+    """How a runtime stores a map.
+
+    Attributes:
+        channels_last: ``[1, rows, columns, channels]`` and not ``[1, channels, rows, columns]``.
+        dtype: float32, float16, or an integer type of 8 or 16 bits.
+        scale, zero_point: For integers, a stored ``q`` stands for ``(q - zero_point) * scale``.
+    """
+
+    channels_last: bool = False
+    dtype: DTypeLike = np.float32
+    scale: float | None = None
+    zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        dtype = np.dtype(self.dtype)
+        if dtype.name not in _DTYPES or not dtype.isnative:
+            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, got {dtype}")
+        if dtype.kind == "f":
+            if self.scale is not None or self.zero_point:
+                raise ValueError(f"scale and zero_point are for integers, got them with {dtype}")
+        elif not (isinstance(self.scale, numbers.Real) and 1e-30 < self.scale < math.inf):
+            raise ValueError(f"scale must be a positive number for {dtype}, got {self.scale!r}")
+        else:
+            check_int("zero_point", self.zero_point, np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+
+    def shape(self, channels: int, rows: int, columns: int) -> tuple[int, int, int, int]:
+        return (1, rows, columns, channels) if self.channels_last else (1, channels, rows, columns)
+
+
+class Runtime(Protocol):
+    """Anything that runs the bird's-eye network: ``Detector(model, backend=runtime)``. Only `run` is required.
+
+    It may also have:
+        input_format: The canvas's `TensorFormat`. By default float32 with channels first.
+        output_formats: One `TensorFormat` for each output, with the same default.
+        allocate(shape, dtype): Return a C-contiguous array over memory that the device reads, to be scattered into.
+            It is called once for each scan that is in flight at a time, perhaps while `run` is busy, and the
+            arrays are used again and again.
+        concurrent: True if `run` may be called from several threads at once, and the outputs for a canvas last until
+            that canvas is run again. Otherwise calls take turns, and the outputs need only last until the next.
+    """
+
+    def run(self, canvas: np.ndarray) -> Sequence[np.ndarray]:
+        """Return the class, box and (if the model has one) direction maps, and leave `canvas` unchanged."""
 
 
 class Heads(Protocol):
@@ -23,26 +77,4 @@ class Heads(Protocol):
 
 class Backend(Protocol):
     def run(self, features: np.ndarray, coords: np.ndarray, threads: int) -> AbstractContextManager[Heads]:
-        """Run the network on encoded pillars. The heads stay valid inside the block."""
-
-
-class DenseHeads:
-    """Heads from the network's outputs, ``[1, channels, rows, columns]`` in the order class, box, direction."""
-
-    def __init__(self, outputs: Sequence[np.ndarray], description: Description) -> None:
-        sides = outputs[0].shape[2:]
-        expected = [(1, channels, *sides) for channels in description.output_channels.values()]
-        if len(sides) != 2 or [output.shape for output in outputs] != expected:
-            raise ValueError(f"the network's outputs must have shapes {expected}, got {[o.shape for o in outputs]}")
-        self.shape = (sides[0], sides[1])
-        self._logits, *self._others = (output.reshape(output.shape[1], -1) for output in outputs)
-        self._best = np.empty(self._logits.shape[1], self._logits.dtype)
-        self._marks = np.empty(self._best.shape, np.bool_)
-
-    def candidates(self, least_logit: float) -> tuple[np.ndarray, np.ndarray]:
-        np.fmax.reduce(self._logits, axis=0, out=self._best)
-        cells = np.flatnonzero(np.greater_equal(self._best, least_logit, out=self._marks))
-        return cells, self._logits[:, cells].T
-
-    def regression(self, cells: np.ndarray) -> np.ndarray:
-        return np.concatenate([output[:, cells] for output in self._others]).T
+        """Take encoded pillars. Entering the block, on any thread, runs the network; its heads stay valid inside."""

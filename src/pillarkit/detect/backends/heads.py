@@ -1,0 +1,93 @@
+"""Reading whole head maps, in whatever layout and type a runtime gives them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pillarkit.detect.backends.protocol import Heads, TensorFormat
+from pillarkit.model import Description
+
+
+class DenseHeads:
+    """Heads from the network's outputs, in the order class, box, direction. Only candidates are ever converted."""
+
+    def __init__(
+        self,
+        outputs: Sequence[np.ndarray],
+        description: Description,
+        formats: Sequence[TensorFormat] | None = None,
+        sides: tuple[int, int] | None = None,
+    ) -> None:
+        """`sides` are the maps' rows and columns, if those are known beforehand."""
+        widths = description.output_channels.values()
+        formats = formats or [TensorFormat() for _ in widths]
+        if not isinstance(outputs, list | tuple) or not all(isinstance(output, np.ndarray) for output in outputs):
+            raise TypeError(f"the network must return a list of NumPy arrays, got {type(outputs).__name__}")
+        if sides is None:
+            first = outputs[0].shape if outputs and outputs[0].ndim == 4 else (0,) * 4
+            sides = (first[1], first[2]) if formats[0].channels_last else (first[2], first[3])
+        expected = [
+            (form.shape(width, *sides), np.dtype(form.dtype)) for form, width in zip(formats, widths, strict=True)
+        ]
+        if (found := [(output.shape, output.dtype) for output in outputs]) != expected:
+            wanted, got = (", ".join(f"{dtype} {shape}" for shape, dtype in each) for each in (expected, found))
+            raise ValueError(f"the network's outputs must have the types and shapes {wanted}, got {got}")
+        self.shape = sides
+        self._logits, *self._others = map(_Map, outputs, formats)
+
+    def candidates(self, least_logit: float) -> tuple[np.ndarray, np.ndarray]:
+        cells = self._logits.cells_reaching(least_logit)
+        return cells, self._logits.values(cells)
+
+    def regression(self, cells: np.ndarray) -> np.ndarray:
+        return np.concatenate([output.values(cells) for output in self._others], axis=1)
+
+
+class KeptHeads:
+    """A copy of as much of `heads` as thresholds from `least_logit` up can ask for."""
+
+    def __init__(self, heads: Heads, least_logit: float) -> None:
+        self.shape = heads.shape
+        self._cells, self._logits = heads.candidates(least_logit)
+        self._regression = heads.regression(self._cells)
+
+    def candidates(self, least_logit: float) -> tuple[np.ndarray, np.ndarray]:
+        return self._cells, self._logits
+
+    def regression(self, cells: np.ndarray) -> np.ndarray:
+        return self._regression[np.searchsorted(self._cells, cells)]
+
+
+class _Map:
+    def __init__(self, output: np.ndarray, form: TensorFormat) -> None:
+        self._form = form
+        self._stored = (
+            output.reshape(-1, output.shape[3]) if form.channels_last else output.reshape(output.shape[1], -1)
+        )
+
+    def values(self, cells: np.ndarray) -> np.ndarray:
+        """float32 ``[cells, channels]``."""
+        form = self._form
+        stored = self._stored.take(cells, axis=0) if form.channels_last else self._stored[:, cells].T
+        values = stored.astype(np.float32, copy=False)
+        return values if form.scale is None else (values - np.float32(form.zero_point)) * np.float32(form.scale)
+
+    def cells_reaching(self, least: float) -> np.ndarray:
+        passing = self._passing(least)
+        if not self._form.channels_last:
+            return np.flatnonzero(passing.any(axis=0))
+        # NumPy is slow to reduce a short last axis.
+        cells = np.flatnonzero(passing) // passing.shape[1]
+        return cells[np.diff(cells, prepend=-1) > 0]
+
+    def _passing(self, least: float) -> np.ndarray:
+        stored, form = self._stored, self._form
+        if form.scale is not None:
+            return stored >= math.floor(least / float(form.scale)) + int(form.zero_point)
+        if stored.dtype == np.float16:
+            # NumPy compares halves one by one. Their bits are in the order of their magnitudes, negatives last.
+            limit = np.nextafter(np.float16(max(least, -65000)), np.float16(-np.inf))
+            bits = np.dtype(np.uint16 if np.signbit(limit) else np.int16)
+            return stored.view(bits) <= limit.view(bits) if np.signbit(limit) else stored.view(bits) >= limit.view(bits)
+        return stored >= least
