@@ -60,10 +60,8 @@ def read_scan(path):
 def parta2_row(inputs):
     """Kept points, then the times of one scan."""
     tensors = *map(torch.from_numpy, inputs[:2]), torch.from_numpy(inputs[2]).requires_grad_()
-    pooling_baseline.pool(inputs[0][:1], *inputs[1:], 1, SLOTS, "max")
-    start = time.perf_counter()
     expected, _, table = pooling_baseline.pool(*inputs, 12, SLOTS, "max")
-    baseline = (time.perf_counter() - start) * 1e3
+    baseline = median_ms(lambda: pooling_baseline.pool(*inputs, 12, SLOTS, "max"), samples=3, warmups=0)
     np.testing.assert_array_equal(pk.ops.roiaware_pool3d(*inputs, 12), expected)
     tracemalloc.start()
     pooled, backward = pk.ops.roiaware_pool3d_vjp(*inputs, 12)
@@ -92,7 +90,7 @@ def compare(rois, points, features, out_size, mode):
     arguments = rois, points, features, out_size, SLOTS, mode
     expected, plain_backward, table = pooling_baseline.pool(*arguments)
     pooled, backward = pk.ops.roiaware_pool3d_vjp(*arguments)
-    np.testing.assert_array_equal(pooled, expected)
+    np.testing.assert_array_equal(pk.ops.roiaware_pool3d(*arguments), expected)
     np.testing.assert_allclose(backward(pooled), plain_backward(pooled), rtol=2e-3, atol=1e-3)
     gather = gather_ms(features, table)
     row = [pooled.nbytes / 1e6, f"{table[:, 0].sum():,}"]

@@ -35,6 +35,10 @@ def from_stored(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def computed_type(features: np.ndarray) -> type:
+    return np.float64 if features.dtype == np.float64 else np.float32
+
+
 @inline
 def unpack(records: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A record's cells, counts and points."""
@@ -164,18 +168,19 @@ def _spread_channels(
         following = min(box + 1, len(starts) - 1)
         upcoming, last = unpack(records, starts[following])[0], 0
         for index in range(len(cells)):
-            if index < len(upcoming):  # occupied cells are too scattered for the CPU to foresee
-                row = following * grads.shape[1] + upcoming[index] * channels + skipped + begin
-                for offset in range(0, _SLAB, CACHE_LINE):
-                    prefetch(grads, row + offset)
+            # Occupied cells are too scattered for the CPU to foresee, so the next box's are fetched meanwhile.
+            ahead = following * grads.shape[1] + (upcoming[index] if index < len(upcoming) else 0) * channels + skipped
             group, channel = (points, last, last + counts[index]), begin
             row, last = box * grads.shape[1] + cells[index] * channels + skipped, group[2]
             rule = lone_mode if counts[index] == 1 else mode
             while channel + _WIDE <= end:
+                for offset in range(0, _WIDE, CACHE_LINE):
+                    prefetch(grads, ahead + channel + offset)
                 _spread(wide, None, load_like(wide, grads, row + channel, None), features, channel, group, rule, sums)
                 channel += _WIDE
             while channel < end:
                 rest = end - channel
+                prefetch(grads, ahead + channel)
                 grad = load_like(narrow, grads, row + channel, rest)
                 _spread(narrow, rest, grad, features, channel, group, rule, sums)
                 channel += LANES
@@ -191,9 +196,10 @@ def _locate(records: np.ndarray, starts: np.ndarray) -> None:
 
 @kernel
 def _narrow(sums: np.ndarray, out: np.ndarray) -> None:
-    zero = zeros_for(sums, LANES)
-    for at in range(0, sums.size, LANES):
-        store(out, at, load_like(zero, sums, at, sums.size - at), sums.size - at)
+    zero, rest = zeros_for(sums, LANES), sums.size % LANES
+    for at in range(0, sums.size - rest, LANES):
+        store(out, at, load_like(zero, sums, at, None), None)
+    store(out, sums.size - rest, load_like(zero, sums, sums.size - rest, rest), rest)
 
 
 def spread_gradient(records: np.ndarray, features: np.ndarray, mode: int, grads: np.ndarray) -> np.ndarray:
@@ -204,7 +210,7 @@ def spread_gradient(records: np.ndarray, features: np.ndarray, mode: int, grads:
     starts = np.empty(len(grads), np.int64)
     _locate(records, starts)
     count, channels = features.shape
-    sums = zeros(features.shape, np.float64 if features.dtype == np.float64 else np.float32)
+    sums = zeros(features.shape, computed_type(features))
 
     def in_place(start: int, stop: int) -> None:
         begin, end = start * _SLAB, min(stop * _SLAB, channels)
@@ -224,6 +230,6 @@ def spread_gradient(records: np.ndarray, features: np.ndarray, mode: int, grads:
     run_range(share, -(-channels // _SLAB), grain=30_000 // (len(records) + 1))
     if sums.dtype == features.dtype:
         return sums
-    out = np.empty(features.shape, features.dtype)
+    out = allocate(features.shape, features.dtype)[0]
     _narrow(sums, out)
     return out

@@ -100,6 +100,8 @@ def _test(
         x, y, up = load(xyz, i) - box[0], load(xyz, row + i) - box[1], load(xyz, 2 * row + i) - box[2]
         along, across = x * turn[0] + y * turn[1], y * turn[0] - x * turn[1]
         inside = (abs(along) < half_x + margin) & (abs(across) < half_y + margin) & (up >= floor) & (up <= ceiling)
+        if count_true(inside) == 0:
+            continue
         cell = _cell_along((along + half_x) * scale_x, cells_x) * cells_y
         cell = (cell + _cell_along((across + half_y) * scale_y, cells_y)) * cells_z
         cell = cell + _cell_along((up - floor) * scale_z, cells_z)
@@ -194,7 +196,7 @@ def _search(
         if stop - done > 1 and end - begin > _LEAF_POINTS:
             bounds, axis, middle, scattered = _enclose(shapes, order[done:stop])
             top = _filter(xyz, ids, begin, end, bounds)
-            if 2 * (top - end) <= end - begin:  # keeping only copies that halve a run bounds the memory
+            if 4 * (top - end) <= 3 * (end - begin):  # so all nested runs fit in four times the first
                 begin, end = _after(end), top
             if stop - done > _LEAF_BOXES and depth + 6 <= len(stack) and scattered:
                 split = done
@@ -224,7 +226,7 @@ def _search(
 def search(boxes: np.ndarray, start: int, stop: int, points: np.ndarray, cells: Cells) -> Iterator[np.ndarray]:
     """Yield the records of ``boxes[start:stop]`` in batches. Each batch overwrites the last."""
     total, size, cell_count = stop - start, len(points), math.prod(cells.shape)
-    row = (2 * size + 6 * LANES) & -LANES
+    row = (4 * size + 8 * LANES) & -LANES
     shapes, xyz = np.empty((total, 8)), allocate((3, row), points.dtype)[0]
     found = np.empty((3, size + LANES), np.int32)
     work = allocate((row + total + 3 * _DEPTH + cell_count,), np.int32)[0]

@@ -11,7 +11,7 @@ from pillarkit._checks import as_array, check_choice
 from pillarkit._cloud import Cloud, Points, as_cloud
 
 Origin = Literal["center", "bottom"]
-MAX_ROWS = 2**29  # of points or boxes: kernels hold indices into a few copies of them as int32
+MAX_ROWS = 2**28  # of points or boxes: kernels hold indices into a few copies of them as int32
 
 
 def check_faces(origin: Any, margin: Any) -> tuple[bool, float]:
