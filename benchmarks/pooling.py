@@ -108,7 +108,7 @@ def matrix_rows(options):
         options.modes, options.dtypes, ("sparse", "dense"), options.boxes, options.channels
     ):
         rng = np.random.default_rng(20260702)
-        # Dense boxes overlap and hold about half the points each; sparse ones hold about eight.
+        # Dense boxes overlap and hold about 60% of the points each; sparse ones hold about eight.
         spread, extent = ((0.5, 0.5, 0.1), (2, 2, 1)) if density == "dense" else ((16, 16, 0.1), (18, 18, 1))
         centres, sizes = rng.uniform(-1, 1, (boxes, 3)) * spread, rng.uniform(0.9, 1.1, (boxes, 3)) * (4, 2.5, 2)
         rois = np.column_stack([centres, sizes, rng.uniform(-np.pi, np.pi, boxes)]).astype(np.float32)
