@@ -143,6 +143,15 @@ def test_compiles_into_one_graph(case):
         assert_close(results_and_gradients(compiled, tensors), results_and_gradients(function, tensors))
 
 
+@every_case
+@pytest.mark.parametrize("options", [{}, {"dynamic": True, "fullgraph": True}], ids=["may_break", "symbolic"])
+def test_compiles_with_settings_as_arguments(case, options):
+    torch.compiler.reset()
+    function, tensors = prepare(case)
+    compiled = torch.compile(function.func, backend="eager", **options)
+    assert_close(compiled(*tensors, **function.keywords), function(*tensors))
+
+
 @pytest.mark.slow
 @every_case
 def test_compiles_with_inductor(case):

@@ -26,8 +26,8 @@ def iou_bev(a: ArrayLike, b: ArrayLike, *, aligned: bool = False, metric: Metric
     Raises:
         ValueError: A side is negative, or a value is not finite.
 
-    >>> iou_bev([[0, 0, 0, 4, 2, 1, 0]], [[1, 0, 9, 4, 2, 1, 0]]).round(3).tolist()
-    [[0.6]]
+    >>> iou_bev([[0, 0, 0, 4, 2, 1, 0]], [[1, 0, 9, 4, 2, 1, 0]])
+    array([[0.6]], dtype=float32)
     """
     return _overlaps(a, b, False, aligned, metric)
 
@@ -35,8 +35,8 @@ def iou_bev(a: ArrayLike, b: ArrayLike, *, aligned: bool = False, metric: Metric
 def iou_3d(a: ArrayLike, b: ArrayLike, *, aligned: bool = False, metric: Metric = "iou") -> np.ndarray:
     """Like `iou_bev`, for volumes. z is the centre of a box.
 
-    >>> iou_3d([[0, 0, 0, 4, 2, 4, 0]], [[0, 0, 1, 4, 2, 4, 0]], aligned=True).round(3).tolist()
-    [0.6]
+    >>> iou_3d([[0, 0, 0, 4, 2, 4, 0]], [[0, 0, 1, 4, 2, 4, 0]], aligned=True)
+    array([0.6], dtype=float32)
     """
     return _overlaps(a, b, True, aligned, metric)
 

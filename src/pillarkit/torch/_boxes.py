@@ -13,7 +13,7 @@ from pillarkit.ops.iou import Metric
 from pillarkit.ops.points_in_boxes import find_boxes
 from pillarkit.torch._iou_gradient import overlap_gradients
 from pillarkit.torch._registry import define, refuse_second_derivative, unknown_size
-from pillarkit.torch._tensors import check_tensors, from_array, to_array, working_type
+from pillarkit.torch._tensors import check_tensors, fixed, from_array, to_array, working_type
 
 
 def iou_bev(a: Tensor, b: Tensor, *, aligned: bool = False, metric: Metric = "iou") -> Tensor:
@@ -35,7 +35,7 @@ def nms(
     check_shape("scores", scores.shape, (boxes.shape[0],))
     if labels is not None:
         check_shape("labels", labels.shape, (boxes.shape[0],))
-    limit = None if max_boxes is None else check_int("max_boxes", max_boxes, 0, 2**63 - 1)
+    limit = None if max_boxes is None else check_int("max_boxes", fixed(max_boxes), 0, 2**63 - 1)
     return _nms(boxes.detach(), scores.detach(), check_fraction("iou_threshold", iou_threshold), labels, limit)
 
 

@@ -6,6 +6,7 @@ overrides that default, and inherits the op's shape function and gradient:
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,12 +30,27 @@ def define(
 ) -> Kernel:
     """Register an op. Without `elsewhere`, tensors on other devices make a round trip through the CPU kernel."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, cpu, "CPU")
-    _LIBRARY.impl(name, elsewhere or functools.partial(_through_cpu, cpu), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _untraced(cpu), "CPU")
+    _LIBRARY.impl(name, _untraced(elsewhere or functools.partial(_through_cpu, cpu)), "CompositeExplicitAutograd")
     torch.library.register_fake(f"pillarkit::{name}", fake, lib=_LIBRARY)
     if backward is not None:
         torch.library.register_autograd(f"pillarkit::{name}", backward, setup_context=save, lib=_LIBRARY)
     return getattr(torch.ops.pillarkit, name).default
+
+
+def _untraced(kernel: Kernel) -> Kernel:
+    """After a graph break, `torch.compile` would otherwise trace into the kernel's NumPy calls."""
+    disabled: Kernel | None = None
+
+    def call(*args: Any) -> Any:
+        nonlocal disabled
+        if "torch._dynamo" not in sys.modules:  # nothing is compiling, and importing it takes seconds
+            return kernel(*args)
+        if disabled is None:
+            disabled = torch.compiler.disable(kernel)
+        return disabled(*args)
+
+    return call
 
 
 def _through_cpu(kernel: Kernel, *args: Any) -> Tensor | tuple[Tensor, ...]:

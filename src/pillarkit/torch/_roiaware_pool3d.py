@@ -12,7 +12,7 @@ from pillarkit.ops._arguments import Origin
 from pillarkit.ops.roiaware_pool3d import Mode, OutSize, check_index_size, check_options, prepare
 from pillarkit.torch import _roiaware_portable as portable
 from pillarkit.torch._registry import define, refuse_second_derivative, unknown_size
-from pillarkit.torch._tensors import check_pooling_inputs, from_array, to_array, to_bits
+from pillarkit.torch._tensors import check_pooling_inputs, fixed, from_array, to_array, to_bits
 
 _ARGUMENTS = (
     "Tensor rois, Tensor points, Tensor features, int[] out_size, int max_pts_per_voxel, str mode, str origin, "
@@ -37,7 +37,7 @@ def roiaware_pool3d(
     The result and the gradient have the type of `features`, which may also be bfloat16.
     The gradient reaches `features` only, and is deterministic.
     """
-    cells = check_options(out_size, max_pts_per_voxel, mode, origin, margin)
+    cells = check_options(fixed(out_size), fixed(max_pts_per_voxel), mode, origin, margin)
     check_pooling_inputs(rois, points, features)
     options = list(cells.shape), cells.max_points + 1, mode, origin, cells.margin
     rois, points = rois.detach(), points.detach()

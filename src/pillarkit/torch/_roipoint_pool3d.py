@@ -9,7 +9,7 @@ from pillarkit import ops
 from pillarkit._checks import check_int
 from pillarkit.ops._arguments import Origin, check_faces
 from pillarkit.torch._registry import define
-from pillarkit.torch._tensors import check_pooling_inputs, from_array, to_array, working_type
+from pillarkit.torch._tensors import check_pooling_inputs, fixed, from_array, to_array, working_type
 
 
 class RoiPoints(NamedTuple):
@@ -31,7 +31,7 @@ def roipoint_pool3d(
 ) -> RoiPoints:
     """`pillarkit.ops.roipoint_pool3d` on tensors. The gradient reaches `points` and `features`."""
     check_pooling_inputs(rois, points, features)
-    options = check_int("num_points", num_points, 1), origin, check_faces(origin, margin)[1]
+    options = check_int("num_points", fixed(num_points), 1), origin, check_faces(origin, margin)[1]
     pooled, indices = _sample(rois.detach(), points, features, *options)
     return RoiPoints(pooled, indices[:, 0] < 0, indices)
 

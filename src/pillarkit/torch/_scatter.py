@@ -9,7 +9,7 @@ from torch import Tensor
 from pillarkit import ops
 from pillarkit._checks import check_int, check_shape
 from pillarkit.torch._registry import define
-from pillarkit.torch._tensors import check_tensors, from_array, to_array, to_bits
+from pillarkit.torch._tensors import check_tensors, fixed, from_array, to_array, to_bits
 
 
 def scatter(features: Tensor, coords: Tensor, shape: Sequence[int], *, channels_last: bool = False) -> Tensor:
@@ -17,7 +17,7 @@ def scatter(features: Tensor, coords: Tensor, shape: Sequence[int], *, channels_
     check_tensors({"features": features}, {"coords": coords})
     if not isinstance(shape, Sequence) or len(shape) not in (2, 3):
         raise ValueError(f"shape must be (rows, columns) or (frames, rows, columns), got {shape!r}")
-    sides = [check_int("each side of shape", side, 1) for side in shape]
+    sides = [check_int("each side of shape", fixed(side), 1) for side in shape]
     check_shape("features", features.shape, ("V", "C"))
     columns = 4 if len(sides) == 3 else 2 if coords.shape[1:] == (2,) else 3
     check_shape("coords", coords.shape, (features.shape[0], columns))

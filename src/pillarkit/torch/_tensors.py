@@ -1,5 +1,6 @@
 """Checks on tensors that `torch.compile` can trace, and sharing their memory with NumPy."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,13 @@ def from_array(array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
     if dtype is None or dtype == tensor.dtype:
         return tensor
     return tensor.view(dtype) if tensor.dtype == torch.int16 else tensor.to(dtype)
+
+
+def fixed(setting: Any) -> Any:
+    """Integer settings as constants: `torch.compile` makes them symbolic once it has seen two values."""
+    if isinstance(setting, tuple | list):
+        return [fixed(part) for part in setting]
+    return operator.index(setting) if isinstance(setting, int) and not isinstance(setting, bool) else setting
 
 
 def as_floats(values: Any) -> list[float]:

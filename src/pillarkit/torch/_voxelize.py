@@ -11,7 +11,7 @@ from pillarkit._checks import check_int
 from pillarkit._grid import make_grid
 from pillarkit.ops._arguments import check_points_shape
 from pillarkit.torch._registry import Kernel, define, refuse_second_derivative, unknown_size
-from pillarkit.torch._tensors import as_floats, check_tensors, from_array, to_array
+from pillarkit.torch._tensors import as_floats, check_tensors, fixed, from_array, to_array
 
 
 class Voxels(NamedTuple):
@@ -42,8 +42,8 @@ def voxelize(
     """`pillarkit.ops.voxelize` on tensors. `voxels` has the type of `points`, and its gradient reaches them."""
     check_tensors({"points": points})
     check_points_shape(points.shape)
-    slots = None if max_points is None else check_int("max_points", max_points, 1)
-    cap = None if max_voxels is None else check_int("max_voxels", max_voxels, 1)
+    slots = None if max_points is None else check_int("max_points", fixed(max_points), 1)
+    cap = None if max_voxels is None else check_int("max_voxels", fixed(max_voxels), 1)
     return Voxels(*_voxelize(points, as_floats(voxel_size), as_floats(point_range), slots, cap))
 
 
