@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pillarkit.detect import Detector as Detector
     from pillarkit.detect import Sensor as Sensor
     from pillarkit.io import frames as frames
+    from pillarkit.io import from_pointcloud2 as from_pointcloud2
     from pillarkit.io import read as read
     from pillarkit.model import Model as Model
 
@@ -25,6 +26,7 @@ _HOMES = {
     "Model": "model",
     "Sensor": "detect",
     "frames": "io",
+    "from_pointcloud2": "io",
     "get_num_threads": "_cpu.threads",
     "ops": "ops",
     "read": "io",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pillarkit._checks import as_array
+from pillarkit._checks import as_array, read_only
 from pillarkit._features import AXES
 from pillarkit._grid import FAR
 
@@ -17,6 +17,8 @@ INTENSITY_NAMES = (
     *("reflectivity", "scalar_reflectivity", "remission", "signal", "amplitude"),
 )
 _BLOCK = 8192  # points whose columns are filled together, so that their rows stay in the cache
+_KERNEL_POINTS = 4096  # fewer are not worth loading Numba for
+UNPACK_KINDS = ("f4", "f8", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "four f4")
 _SAMPLE = 255  # points that decide where a cloud lies
 _LARGEST_COORDINATE = 1e9
 
@@ -81,6 +83,8 @@ def distant_middle(points: np.ndarray) -> np.ndarray | float:
     if points.dtype.itemsize <= 4:
         return 0.0
     sample = points[:: len(points) // _SAMPLE + 1, :3]
+    if np.abs(sample).max(initial=0) <= FAR:
+        return 0.0
     # Organised clouds mark a missing return with NaN or zeros.
     sample = sample[(np.abs(sample) < _LARGEST_COORDINATE).all(axis=1) & sample.any(axis=1)]
     if len(sample) == 0:
@@ -91,41 +95,76 @@ def distant_middle(points: np.ndarray) -> np.ndarray | float:
 
 def from_records(records: np.ndarray) -> Cloud:
     """The cloud in a structured array. It may share the array's memory."""
-    names, size = records.dtype.names or (), records.dtype.itemsize
-    fields = choose_fields(names)
-    if tuple(fields.values()) == names and records.dtype == [(name, "f4") for name in names]:
-        return Cloud(np.ascontiguousarray(records).view(np.float32).reshape(-1, size // 4), tuple(fields))
-    return from_columns({name: records.reshape(-1)[name] for name in names})
+    records = records.reshape(-1)
+    fields, intensity_max, moves = _layout(records.dtype)
+    if moves is None or (len(moves) and len(records) < _KERNEL_POINTS) or not records.flags.c_contiguous:
+        return from_columns({name: records[name] for name in records.dtype.names or ()})
+    if len(moves) == 0:
+        return Cloud(records.view(np.float32).reshape(-1, len(fields)), fields)
+    from pillarkit._cpu.unpack import unpack
+
+    points = np.empty((len(records), len(fields)), np.float32)
+    unpack(read_only(np.frombuffer(records, np.uint8)), records.itemsize, moves, points)
+    return Cloud(points, fields, intensity_max)
 
 
 def from_columns(columns: Mapping[str, np.ndarray]) -> Cloud:
     """The cloud with these columns, less those that hold no numbers. Of several values a point, the first is kept."""
-    fields = choose_fields(
-        tuple(name for name, column in columns.items() if column.dtype.kind in "iuf" and 0 not in column.shape[1:])
-    )
+    names = tuple(name for name, column in columns.items() if column.dtype.kind in "iuf" and all(column.shape[1:]))
+    fields = _choose_fields(names)
     chosen = [_first_values(columns[name]) for name in fields.values()]
-    step = len(chosen[0]) // _SAMPLE + 1
-    origin = np.zeros(3) + distant_middle(np.column_stack([axis[::step] for axis in chosen[:3]]))
+    origin = np.zeros(3)
+    if any(axis.dtype.itemsize > 4 for axis in chosen[:3]):
+        origin += distant_middle(np.column_stack([axis[:: len(axis) // _SAMPLE + 1] for axis in chosen[:3]]))
     points = np.empty((len(chosen[0]), len(chosen)), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         for start in range(0, len(points), _BLOCK):
             rows = slice(start, start + _BLOCK)
             for number, column in enumerate(chosen):
                 points[rows, number] = column[rows] - origin[number] if number < 3 and origin[number] else column[rows]
-    return Cloud(points, tuple(fields), origin=origin)
+    return Cloud(points, tuple(fields), _stated_scale(chosen[3].dtype) if "intensity" in fields else None, origin)
 
 
 def _first_values(column: np.ndarray) -> np.ndarray:
     return column if column.ndim == 1 else _first_values(column[:, 0])
 
 
+def _stated_scale(intensity: np.dtype) -> float | None:
+    """A byte is used to its top. Wider types are not: sensors fill 8 to 16 bits of them."""
+    return 255.0 if intensity == np.uint8 else None
+
+
 @functools.lru_cache(256)
-def choose_fields(names: tuple[str, ...]) -> Mapping[str, str]:
+def _choose_fields(names: tuple[str, ...]) -> Mapping[str, str]:
     """A cloud's fields in order, each with its name in the source. Names that start with ``_`` are padding."""
-    given = {name.strip().lower(): name for name in reversed(names) if not name.startswith("_")}
+    given: dict[str, str] = {}
+    for name in names:
+        if not name.startswith("_"):
+            given.setdefault(name.lower(), name)
     if not all(axis in given for axis in AXES):
         raise ValueError(f"points need the fields x, y and z, got {', '.join(map(repr, names[:20])) or 'none'}")
     fields = {axis: given.pop(axis) for axis in AXES}
     if intensity := next((name for name in INTENSITY_NAMES if name in given), None):
         fields["intensity"] = given.pop(intensity)
-    return fields | dict(sorted(given.items(), key=lambda item: names.index(item[1])))
+    return fields | given
+
+
+@functools.lru_cache(256)
+def _layout(record: np.dtype) -> tuple[tuple[str, ...], float | None, np.ndarray | None]:
+    """The fields, the intensity's scale and the kernel's moves: none for rows of float32, None if it cannot serve."""
+    parts = {
+        name: part for name, part in (record.fields or {}).items() if part[0].base.kind in "iuf" and part[0].itemsize
+    }
+    fields = _choose_fields(tuple(parts))
+    kinds, offsets = zip(*((parts[name][0].base, parts[name][1]) for name in fields.values()), strict=True)
+    names, scale = tuple(fields), _stated_scale(kinds[3]) if "intensity" in fields else None
+    if kinds[:3] != (np.float32,) * 3 or record.hasobject or not all(k.isnative and k.char not in "eg" for k in kinds):
+        return names, scale, None
+    if set(kinds) == {kinds[0]} and offsets == tuple(range(0, record.itemsize, 4)) and record.itemsize % 4 == 0:
+        return names, scale, np.empty((0, 3), np.intp)
+    moves = [(UNPACK_KINDS.index(kind.str[1:]), offsets[column], column) for column, kind in enumerate(kinds)]
+    if len(moves) > 3 and offsets[1:3] == (offsets[0] + 4, offsets[0] + 8) and offsets[0] + 16 <= record.itemsize:
+        # Whatever follows z comes along, and is overwritten unless it is the fourth field.
+        covered = 4 if moves[3] == (0, offsets[0] + 12, 3) else 3
+        moves[:covered] = [(UNPACK_KINDS.index("four f4"), offsets[0], 0)]
+    return names, scale, np.array(moves, np.intp)

@@ -9,9 +9,10 @@ _CELL = 2.0  # metres
 _DEEPEST, _HIGHEST, _BIN = -8.0, 8.0, 0.1
 BINS = round((_HIGHEST - _DEEPEST) / _BIN)
 _LEAST_CELLS = 12
-_LEAST_SUPPORT = 0.12  # of the near points must lie on the plane; in a cloud with no floor some 5% do
+_LEAST_SUPPORT = 0.11  # of the near points must lie on the plane; in a cloud with no floor 4 to 8% do
 _ON_PLANE = 0.1
-_LEVELLING = 20.0  # square metres; holds a slope at 0 if the cells say little about it
+_FULL_VOTE = 36.0  # square metres
+_LEVELLING = 3.0  # square metres; holds a slope at 0 if the cells say little about it
 
 
 @kernel
@@ -23,12 +24,10 @@ def ground_height(points: np.ndarray, stride: int, lowest: np.ndarray, votes: np
     half = SIDE * _CELL / 2
     for cell in range(SIDE * SIDE):
         lowest[cell, 2] = _HIGHEST
-    near = 0
     for point in range(0, len(points), stride):
         x, y, z = points[point, 0], points[point, 1], points[point, 2]
         # The nearest returns are the vehicle itself, or zeros for no return.
         if abs(x) < half and abs(y) < half and _DEEPEST < z < _HIGHEST and x * x + y * y > 1:
-            near += 1
             cell = min(int((y + half) / _CELL), SIDE - 1) * SIDE + min(int((x + half) / _CELL), SIDE - 1)
             if z < lowest[cell, 2]:
                 lowest[cell, 0], lowest[cell, 1], lowest[cell, 2] = x, y, z
@@ -47,7 +46,7 @@ def ground_height(points: np.ndarray, stride: int, lowest: np.ndarray, votes: np
         if count > most:
             height, most = _DEEPEST + (level + 0.5) * _BIN, count
 
-    for band in (0.35, 0.25, 0.15):
+    for band in (0.4, 0.35, 0.3, 0.2, 0.15):
         total = sum_x = sum_y = sum_z = xx = xy = yy = xz = yz = 0.0
         inliers = 0
         for cell in range(cells):
@@ -64,8 +63,13 @@ def ground_height(points: np.ndarray, stride: int, lowest: np.ndarray, votes: np
         slope_x, slope_y = (xz * yy - yz * xy) / (xx * yy - xy * xy), (yz * xx - xz * xy) / (xx * yy - xy * xy)
         height = (sum_z - slope_x * sum_x - slope_y * sum_y) / total
 
-    support = 0
+    near = on_plane = np.float32(0)
+    plane = (np.float32(height), np.float32(slope_x), np.float32(slope_y))
     for point in range(0, len(points), stride):
         x, y, z = points[point, 0], points[point, 1], points[point, 2]
-        support += (abs(x) < half) & (abs(y) < half) & (abs(z - height - slope_x * x - slope_y * y) < _ON_PLANE)
-    return height if support >= _LEAST_SUPPORT * near else np.nan
+        if abs(x) < half and abs(y) < half and _DEEPEST < z < _HIGHEST:
+            share = min(x * x + y * y, np.float32(_FULL_VOTE))  # a wall beside the sensor takes most of its rays
+            above = z - plane[0] - plane[1] * x - plane[2] * y
+            near += share
+            on_plane += share * (abs(above) < np.float32(_ON_PLANE))
+    return height if on_plane >= _LEAST_SUPPORT * near else np.nan

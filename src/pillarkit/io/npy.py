@@ -1,28 +1,31 @@
 """NumPy's ``.npy`` files."""
 
-import dataclasses
-import tokenize
-from pathlib import Path
+import math
 
-import numpy as np
+from numpy.lib import format as npy_format
 
-from pillarkit._cloud import Cloud, as_cloud
+from pillarkit._cloud import Cloud, as_cloud, from_records
+from pillarkit.io._binary import BoundedFile, blaming_file
 
 _MOST_COLUMNS = 64
 
 
-def read_npy(path: Path) -> Cloud:
-    try:
-        # Mapping checks the header against the file's size before anything is allocated, and never unpickles.
-        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise ValueError(
-            f"expected a whole .npy array of numbers, but its {path.stat().st_size:,} bytes are cut short, damaged "
-            f"or something else ({' '.join(str(error).split())})"
-        ) from None
-    if array.ndim == 3 and array.dtype.names is None:  # an organised cloud
-        array = array.reshape(-1, array.shape[2])
-    if array.ndim == 2 and array.dtype.names is None and array.shape[1] > _MOST_COLUMNS:
-        raise ValueError(f"expected a row for each point, got shape {array.shape}; is the array transposed?")
+def read_npy(file: BoundedFile) -> Cloud:
+    with blaming_file("a .npy array"):
+        first_version = npy_format.read_magic(file) == (1, 0)
+        read_header = npy_format.read_array_header_1_0 if first_version else npy_format.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+    if dtype.hasobject or not dtype.itemsize:
+        raise ValueError(f"expected an array of numbers, got {dtype}; pickled objects are never loaded")
+    array = file.read_array(dtype, math.prod(shape), "values").reshape(shape, order="F" if fortran else "C")
+    if file.left:
+        raise ValueError(f"expected one array of shape {shape}, but {file.left:,} more bytes follow it")
+    if dtype.names is not None:
+        return from_records(array)
+    if array.ndim == 3:  # an organised cloud
+        array = array.reshape(-1, shape[2])
+    if array.ndim == 2 and array.shape[1] > _MOST_COLUMNS:
+        raise ValueError(f"expected a row for each point, got shape {shape}; is the array transposed?")
     cloud = as_cloud(array)
-    return dataclasses.replace(cloud, points=np.array(cloud.points))
+    cloud.points.setflags(write=True)
+    return cloud

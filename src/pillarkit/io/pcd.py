@@ -4,11 +4,11 @@ pypcd4 parses the header. The body is read here, because pypcd4 takes a file cut
 allocates whatever the header claims and scrambles compressed fields that have several values.
 """
 
+import dataclasses
+import functools
 import io
-import os
+import re
 import struct
-from pathlib import Path
-from typing import BinaryIO
 
 import lzf
 import numpy as np
@@ -16,39 +16,40 @@ from pydantic import ValidationError
 from pypcd4 import MetaData
 
 from pillarkit._cloud import Cloud, from_columns, from_records
+from pillarkit.io._binary import BoundedFile
 
 _HEADER_BYTES = 2**16
+_DATA_LINE = re.compile(rb"\n[ \t]*DATA[ \t][^\n]*\n")
 _MOST_POINT_BYTES = 2**16
 _LZF_MOST_RATIO = 88  # three bytes stand for 264 at most
 
 
-def read_pcd(path: Path) -> Cloud:
-    with path.open("rb") as file:
-        header = _read_header(file)
-        dtype, left = _point_type(header), os.fstat(file.fileno()).st_size - file.tell()
-        if header.points == 0 and not (header.data == "ascii" and file.peek(1).strip()):
-            return from_records(np.empty(0, dtype))
-        if header.data == "ascii":
-            return _read_ascii(file, dtype, header.points)
-        if header.data == "binary":
-            if left < header.points * dtype.itemsize:
-                raise ValueError(
-                    f"the header promises {header.points:,} points in {header.points * dtype.itemsize:,} bytes, "
-                    f"but {left:,} bytes follow it; the file is cut short"
-                )
-            records = np.empty(header.points, dtype)
-            file.readinto(records.view(np.uint8).data)
-            return from_records(records)
-        return _read_compressed(file, dtype, header.points, left)
+def read_pcd(file: BoundedFile) -> Cloud:
+    header, dtype = _parse_header(_read_header(file))
+    if header.data == "ascii":
+        return _read_ascii(file, dtype, header.points)
+    if header.data != "binary" and header.points:
+        return _read_compressed(file, dtype, header.points)
+    records = file.read_array(dtype, header.points, "points")
+    # PCL pads files to a page, and more than that is points which the header has lost.
+    if file.left >= _HEADER_BYTES and file.read(_HEADER_BYTES).strip(b"\0"):
+        raise ValueError(f"the header promises {header.points:,} points, but {file.size:,} bytes hold many more")
+    return from_records(records)
 
 
-def _read_header(file: BinaryIO) -> MetaData:
-    entries: dict[str, list[str]] = {}
-    while "DATA" not in entries:
-        if not (line := file.readline(_HEADER_BYTES)) or file.tell() > _HEADER_BYTES:
-            raise ValueError("expected a PCD header that ends in a DATA line, found none")
-        if words := line.decode("utf-8-sig", "replace").split():
-            entries[words[0].upper()] = words[1:]
+def _read_header(file: BoundedFile) -> bytes:
+    if not (
+        end := _DATA_LINE.search(start := file.peek(1)) or _DATA_LINE.search(start := file.read(_HEADER_BYTES) + b"\n")
+    ):
+        raise ValueError("expected a PCD header that ends in a DATA line, found none")
+    file.seek(min(end.end(), file.size))
+    return start[: end.end()]
+
+
+@functools.lru_cache(16)  # the scans of an organised sensor all have one header
+def _parse_header(text: bytes) -> tuple[MetaData, np.dtype]:
+    lines = map(str.split, text.decode("utf-8-sig", "replace").splitlines())
+    entries = {words[0].upper(): words[1:] for words in lines if words}
     fields = entries.get("FIELDS", [])
     # Older versions leave out what has a default.
     given = {"count": ["1"] * len(fields)} | {
@@ -62,6 +63,8 @@ def _read_header(file: BinaryIO) -> MetaData:
     except ValidationError as error:
         fault = error.errors()[0]
         raise ValueError(f"the PCD header's {str(fault['loc'][0]).upper()} is wrong: {fault['msg'].lower()}") from None
+    if not len(header.fields) == len(header.size) == len(header.type) == len(header.count):
+        raise ValueError(f"the PCD header must give a SIZE, TYPE and COUNT for each of {len(header.fields)} FIELDS")
     area = header.width * header.height
     if "points" not in single:
         header.points = area
@@ -69,41 +72,37 @@ def _read_header(file: BinaryIO) -> MetaData:
         raise ValueError(
             f"the PCD header has POINTS {header.points:,}, but WIDTH {header.width:,} and HEIGHT {header.height:,}"
         )
-    return header
+    return header, _point_type(tuple(zip(header.fields, header.type, header.size, header.count, strict=True)))
 
 
-def _point_type(header: MetaData) -> np.dtype:
-    if not len(header.fields) == len(header.size) == len(header.type) == len(header.count):
-        raise ValueError(f"the PCD header must give a SIZE, TYPE and COUNT for each of {len(header.fields)} FIELDS")
-    if (size := sum(a * b for a, b in zip(header.size, header.count, strict=True))) > _MOST_POINT_BYTES:
-        raise ValueError(f"expected points of at most {_MOST_POINT_BYTES:,} bytes, but the header says {size:,}")
+@functools.lru_cache(16)
+def _point_type(fields: tuple[tuple[str, str, int, int], ...]) -> np.dtype:
+    if (size := sum(size * count for _, _, size, count in fields)) > _MOST_POINT_BYTES or not fields:
+        raise ValueError(f"expected points of 1 to {_MOST_POINT_BYTES:,} bytes, but the header says {size:,}")
     parts = []
-    for number, (name, kind, size, count) in enumerate(
-        zip(header.fields, header.type, header.size, header.count, strict=True)
-    ):
+    for number, (name, kind, size, count) in enumerate(fields):
         if size not in ((4, 8) if kind == "F" else (1, 2, 4, 8)):
             raise ValueError(f"the field {name!r} has TYPE {kind} and SIZE {size}, which PCD does not have")
         parts.append((f"_{number}" if name == "_" else name, f"<{kind.lower()}{size}", (count,) * (count > 1)))
     return np.dtype(parts)
 
 
-def _read_ascii(file: BinaryIO, dtype: np.dtype, count: int) -> Cloud:
+def _read_ascii(file: BoundedFile, dtype: np.dtype, count: int) -> Cloud:
     names = dtype.names or ()
     # Writers print integer fields as 12.0 or nan, and packed colours as integers whatever their TYPE.
-    as_floats = np.dtype([(name, "f8" if dtype[name] == "f8" else "f4", dtype[name].shape) for name in names])
-    text = file.read().rstrip(b"\0")
-    if not text.strip():
-        raise ValueError(f"the header promises {count:,} points, but none follow it; the file is cut short")
+    floats = np.dtype([(name, "f8" if dtype[name] == "f8" else "f4", dtype[name].shape) for name in names])
+    text = file.read().rstrip(b"\0 \t\r\n")
     try:
-        records = np.loadtxt(io.BytesIO(text), as_floats, ndmin=1, encoding="latin-1")
+        records = np.loadtxt(io.BytesIO(text), floats, comments=None, ndmin=1) if text else np.empty(0, floats)
     except ValueError as error:
         raise ValueError(f"the points are damaged or cut short: {str(error).split(';')[0]}") from None
     if len(records) != count:
         raise ValueError(f"the header promises {count:,} points, but {len(records):,} follow it")
-    return from_records(records)
+    return dataclasses.replace(from_records(records), intensity_max=from_records(np.empty(0, dtype)).intensity_max)
 
 
-def _read_compressed(file: BinaryIO, dtype: np.dtype, count: int, left: int) -> Cloud:
+def _read_compressed(file: BoundedFile, dtype: np.dtype, count: int) -> Cloud:
+    left = file.left
     packed, size = struct.unpack("<II", file.read(8).ljust(8, b"\0"))
     if left < 8 + packed:
         raise ValueError(f"expected {8 + packed:,} bytes of compressed points, found {left:,}; the file is cut short")

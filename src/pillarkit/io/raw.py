@@ -1,37 +1,66 @@
 """Headerless float32 ``.bin`` files, as KITTI, nuScenes and Waymo's converters write them."""
 
-from pathlib import Path
-
 import numpy as np
 
-from pillarkit._checks import check_int
 from pillarkit._cloud import Cloud
 from pillarkit._features import AXES
+from pillarkit.io._binary import BoundedFile
 
 _COLUMN_COUNTS = np.arange(3, 9)
 _WINDOW = 840  # values: a whole number of points for every count above
 _WINDOWS = 4
+_GLANCE = 14  # rows
+_FLOAT = np.dtype("<f4")
+_XYZI = (*AXES, "intensity")
+_BYTES = frozenset(map(float, range(256)))
 
 
-def read_raw(path: Path, columns: int | None) -> Cloud:
-    size = path.stat().st_size
-    values = np.fromfile(path, "<f4", size // 4).astype(np.float32, copy=False)
+def read_raw(file: BoundedFile, columns: int | None) -> Cloud:
+    values = file.read_array(_FLOAT, file.size // 4, "values")
+    if columns is None and file.size % 4 == 0 and (cloud := _as_known_dataset(values)) is not None:
+        return cloud
     windows = values[: len(values) // _WINDOW * _WINDOW].reshape(-1, _WINDOW)
     sample = windows[len(windows) // (2 * _WINDOWS) :: len(windows) // _WINDOWS + 1].ravel() if len(windows) else values
     if columns is None:
-        columns = _count_columns(sample, usual=5 if path.name.lower().endswith(".pcd.bin") else 4)
-    columns = check_int("columns", columns, 3, 1024)
-    if (
-        not _are_coordinates(sample[: len(sample) // columns * columns].reshape(-1, columns)[:, :3])
-        and not _WINDOW % columns
-    ):
-        raise ValueError("expected float32 points with no header, but the values are not coordinates in metres")
-    if size % (4 * columns):
+        columns = _count_columns(sample, usual=5 if str(file.name).lower().endswith(".pcd.bin") else 4)
+    points = values[: len(values) // columns * columns].reshape(-1, columns)
+    if not _are_coordinates(points[:: len(points) // 500 | 1, :3]):
+        raise ValueError("expected float32 points with no header, but the values are not coordinates")
+    if file.size % (4 * columns):
         raise ValueError(
-            f"expected whole points of {columns} float32 values, but {size:,} bytes is {size // (4 * columns):,} "
-            f"points and {size % (4 * columns)} bytes over; the file is cut short or needs its columns stated"
+            f"expected whole points of {columns} float32 values, but {file.size:,} bytes is {len(points):,} points and "
+            f"{file.size % (4 * columns)} bytes over; the file is cut short, or needs columns= or --columns"
         )
-    return _name_columns(values.reshape(-1, columns))
+    return _name_columns(points)
+
+
+def _as_known_dataset(values: np.ndarray) -> Cloud | None:
+    """A glance at a few rows settles most files: cut wrongly, coordinates would turn up in the columns after z."""
+    for columns in (4, 5, 6):
+        if len(values) % columns or len(values) < _WINDOW:
+            continue
+        points = values.reshape(-1, columns)
+        # The step shares no factor with any count of columns, so that wrongly cut rows start at every column in turn.
+        x, y, z, intensity, *rest = points[:: len(points) // (210 * _GLANCE) * 210 + 11][:_GLANCE].T.tolist()
+        even, odd = x[::2] + y[::2] + z[::2], x[1::2] + y[1::2] + z[1::2]
+        if not (min(intensity) >= 0 and -1e4 < min(even) < -1 and -1e4 < min(odd) < -1 and sum(even + odd) < 1e5):
+            continue
+        if columns == 4 and max(intensity) <= 1:
+            return Cloud(points, _XYZI)
+        if columns == 5 and _are_nuscenes(intensity, rest[0]):
+            return Cloud(points, (*_XYZI, "ring"), intensity_max=255.0)
+        if columns == 6 and _are_waymo(intensity, rest[0]):
+            return Cloud(points, intensity_max=1.0)
+    return None
+
+
+def _are_nuscenes(intensity: list[float], ring: list[float]) -> bool:
+    return _BYTES.issuperset(intensity + ring) and max(intensity) > 1
+
+
+def _are_waymo(intensity: list[float], elongation: list[float]) -> bool:
+    """Waymo's intensity is a reflectance that retroreflectors take to 100,000 and more."""
+    return 0 < sorted(intensity)[len(intensity) // 2] < 1 and min(elongation) >= 0 and max(elongation) <= 2
 
 
 def _count_columns(sample: np.ndarray, usual: int) -> int:
@@ -63,17 +92,15 @@ def _are_coordinates(values: np.ndarray) -> bool:
     with np.errstate(invalid="ignore"):
         size = np.abs(values)
         absurd = np.isfinite(size) & ((size > 1e8) | ((size < 1e-18) & (size > 0)))
-    return absurd.sum() <= 0.05 * values.size + 1
+    return absurd.sum() <= 0.05 * values.size
 
 
 def _name_columns(points: np.ndarray) -> Cloud:
-    columns, sample = points.shape[1], points[:: len(points) // 500 | 1]
+    columns = points.shape[1]
     if columns <= 4:
-        return Cloud(points, (*AXES, "intensity")[:columns])
-    extra = sample[:, 3:5]
-    if columns == 5 and (extra == np.clip(np.round(extra), 0, 255)).all() and extra[:, 0].max() > 1:
-        return Cloud(points, (*AXES, "intensity", "ring"), intensity_max=255.0)  # nuScenes
-    # Waymo's intensity is a reflectance that retroreflectors take to 100,000 and more. Converters name what follows
-    # differently, so the columns keep no names.
-    waymo = columns == 6 and np.median(extra[:, 0]) < 1 and ((extra[:, 1] >= 0) & (extra[:, 1] <= 2)).all()
-    return Cloud(points, intensity_max=1.0 if waymo else None)
+        return Cloud(points, _XYZI[:columns])
+    extra = points[:: len(points) // 500 | 1, 3:5].T.tolist()
+    if columns == 5 and _are_nuscenes(*extra):
+        return Cloud(points, (*_XYZI, "ring"), intensity_max=255.0)
+    # Converters name what follows Waymo's intensity differently, so the columns keep no names.
+    return Cloud(points, intensity_max=1.0 if columns == 6 and _are_waymo(*extra) else None)

@@ -1,53 +1,87 @@
 """Reading one scan from a file of any supported format."""
 
-import dataclasses
-import glob
-from collections.abc import Iterator
-from pathlib import Path
+import functools
+import importlib
+import os
+import re
+from collections.abc import Callable
 
 from pillarkit._cloud import Cloud
 from pillarkit._files import StrPath
-from pillarkit.io.npy import read_npy
+from pillarkit.io._binary import BoundedFile
 from pillarkit.io.raw import read_raw
 
-SUFFIXES = (".bin", ".npy", ".pcd")
+TEXT_SUFFIXES = (".csv", ".tsv", ".xyz", ".asc", ".txt")
+RECORDING_SUFFIXES = (".bag", ".db3", ".mcap")
+_FORMATS = {".bin": "raw", ".npy": "npy", ".pcd": "pcd", ".ply": "ply", ".las": "las", ".laz": "las"}
+_FORMATS |= dict.fromkeys(TEXT_SUFFIXES, "table")
+SUFFIXES = (*_FORMATS, *RECORDING_SUFFIXES)
 MAX_FILE_BYTES = 8 * 2**30
 
+# What a file starts with says more than its name.
+_SIGNATURES = re.compile(
+    rb"(?P<pcd>\# \.PCD|VERSION [\d.]+\s+FIELDS)|(?P<ply>ply\r?\n)|(?P<las>LASF)|(?P<npy>\x93NUMPY)"
+    rb"|(?P<bag>\#ROSBAG V)|(?P<mcap>\x89MCAP)|(?P<db3>SQLite format 3)"
+    rb"|(?P<pcap>\xd4\xc3\xb2\xa1\x02\0|\x4d\x3c\xb2\xa1\x02\0|\n\r\r\n....\x4d\x3c\x2b\x1a)"
+    rb"|(?P<archive>PK\x03\x04|\x1f\x8b\x08[\0\x08])|(?P<pointer>version https://git-lfs)",
+    re.DOTALL,
+)
+_REFUSALS = {
+    "pcap": "this is a capture of raw packets; turn it into point clouds with the sensor's driver or SDK",
+    "archive": "this is a zip or gzip archive, or a workbook; unpack it, or save it as CSV",
+    "pointer": "this is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+} | {kind: f"this is a recording, so its name must end in .{kind}" for kind in ("bag", "mcap", "db3")}
+_FIELD_X = re.compile(rb"\x01\0\0\0x.{4}[\x07\x08]|\x02\0\0\0x\0.{6}[\x07\x08]", re.DOTALL)  # in a ROS message
+_EPOCH_TIME = re.compile(r"(?<![\d.])(1\d{9})(?:\.(\d{1,9})|(\d{3}|\d{6}|\d{9}))$")
 
-def read(path: StrPath, *, columns: int | None = None) -> Cloud:
-    """Read a scan: a KITTI, nuScenes or Waymo ``.bin``, a ``.pcd``, or a ``.npy`` array.
 
-    Args:
-        columns: The float32 values that a point has in a ``.bin`` file. By default they are counted from its content.
+def read_scan(path: StrPath, columns: int | None = None, name: str | None = None) -> Cloud:
+    """The cloud in a file that is no recording. Errors about its content leave the path to the caller."""
+    own_name, suffix = split_name(path)
+    with BoundedFile(path) as file:
+        if not 0 < file.size <= MAX_FILE_BYTES:
+            raise ValueError(
+                f"expected a scan of at most {MAX_FILE_BYTES >> 30} GiB, got {file.size:,} bytes"
+                if file.size
+                else "expected a scan, but the file is empty (0 bytes)"
+            )
+        start = file.peek(1)
+        kind = found.lastgroup if (found := _SIGNATURES.match(start)) else _FORMATS.get(suffix)
+        if kind in _REFUSALS:
+            raise ValueError(_REFUSALS[kind])
+        if kind in ("raw", None) and _FIELD_X.search(start, 0, 512):
+            from pillarkit.io.pointcloud2 import from_pointcloud2
 
-    Raises:
-        ValueError: The file is damaged or holds no points. The message starts with its path.
-    """
-    path = Path(path)
-    size, suffix = path.stat().st_size, path.suffix.lower()
-    try:
-        if suffix not in SUFFIXES:
-            raise ValueError(f"expected a file ending in {' or '.join(SUFFIXES)}, got {suffix or 'no suffix'}")
-        if not 0 < size <= MAX_FILE_BYTES:
-            raise ValueError(f"expected a scan of 1 to {MAX_FILE_BYTES:,} bytes, got {size:,}")
-        if suffix == ".pcd":
-            from pillarkit.io.pcd import read_pcd
-
-            cloud = read_pcd(path)
+            cloud = from_pointcloud2(file.read())
+        elif kind is None:
+            raise ValueError(f"expected a file ending in {', '.join(SUFFIXES)}, got {suffix or 'no suffix'}")
         else:
-            cloud = read_raw(path, columns) if suffix == ".bin" else read_npy(path)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from None
-    return dataclasses.replace(cloud, name=scan_name(path))
+            try:
+                cloud = read_raw(file, columns) if kind == "raw" else _reader(kind)(file)
+            except TypeError as error:
+                raise ValueError(str(error)) from None
+    time_ns = cloud.time_ns or _time_in_name(own_name)
+    time = None if time_ns is None else time_ns / 10**9
+    points = cloud.points if cloud.points.flags.writeable else cloud.points.copy()
+    return Cloud(
+        points, cloud.fields, cloud.intensity_max, cloud.origin, name or own_name, time, time_ns, cloud.frame_id
+    )
 
 
-def frames(source: StrPath, *, columns: int | None = None) -> Iterator[Cloud]:
-    """Read the scans of a folder or a glob one by one, in the order of their names."""
-    pattern = f"{glob.escape(str(source))}/**/*" if Path(source).is_dir() else str(source)
-    paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
-    for path in [path for path in paths if path.suffix.lower() in SUFFIXES] or [Path(source)]:
-        yield read(path, columns=columns)
+def split_name(path: StrPath) -> tuple[str, str]:
+    """A file's name without its suffixes, and its last suffix in lower case."""
+    stem, dot, suffix = os.path.basename(path).rpartition(".")  # noqa: PTH119  (a Path costs a tenth of a read)
+    return (stem.removesuffix(".pcd") or stem, dot + suffix.lower()) if stem else (dot + suffix, "")
 
 
-def scan_name(path: Path) -> str:
-    return path.stem.removesuffix(".pcd") or path.stem
+@functools.cache
+def _reader(kind: str) -> Callable[[BoundedFile], Cloud]:
+    """Each format's library is loaded when a file first needs it."""
+    return getattr(importlib.import_module(f"pillarkit.io.{kind}"), f"read_{kind}")
+
+
+def _time_in_name(name: str) -> int | None:
+    """Drivers and datasets end names with Unix time: seconds and a fraction, or milli-, micro- or nanoseconds."""
+    if len(name) < 12 or not (found := _EPOCH_TIME.search(name)):
+        return None
+    return int(found[1] + (found[2] or found[3]).ljust(9, "0"))

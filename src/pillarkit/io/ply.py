@@ -1,0 +1,39 @@
+"""The vertices of ``.ply`` files."""
+
+import io
+import re
+
+import numpy as np
+from trimesh.exchange.ply import load_ply
+
+from pillarkit._cloud import Cloud, from_columns, from_records
+from pillarkit.io._binary import BoundedFile, blaming_file
+
+_HEADER_BYTES = 2**16
+_VERTEX_COUNT = re.compile(rb"\nelement\s+vertex\s+(\d{1,19})\s")
+
+
+def read_ply(file: BoundedFile) -> Cloud:
+    header, end, _ = file.read(_HEADER_BYTES).partition(b"end_header")
+    if not end or not (found := _VERTEX_COUNT.search(header)):
+        raise ValueError("expected a PLY header with a vertex element and an end_header line, found none")
+    if (count := int(found[1])) == 0:
+        return Cloud(np.empty((0, 3), np.float32), ("x", "y", "z"))
+    file.seek(0)
+    source: io.BufferedIOBase = file
+    if b"format ascii" in header:
+        # trimesh takes text that is cut short for a smaller cloud.
+        text = file.read().removeprefix(b"\xef\xbb\xbf").rstrip()
+        if (lines := text.count(b"\n", len(header))) < count:
+            raise ValueError(f"the header promises {count:,} points, but {lines:,} lines follow; the file is cut short")
+        source = io.BytesIO(text)
+    with blaming_file(f"a PLY file of {count:,} points in these {file.size:,} bytes"), np.errstate(all="ignore"):
+        # Fields other than x, y and z are kept nowhere else.
+        elements = load_ply(source, fix_texture=False, skip_materials=True)["metadata"]["_ply_raw"]
+        vertices = elements["vertex"]["data"]
+        cloud = from_columns(vertices) if isinstance(vertices, dict) else from_records(vertices)
+    if source is not file and lines != (rows := sum(element["length"] for element in elements.values())):
+        raise ValueError(f"the header promises {rows:,} lines, but {lines:,} follow it")
+    if len(cloud) != count or (isinstance(vertices, dict) and any(c.dtype == object for c in vertices.values())):
+        raise ValueError(f"the header promises {count:,} points, but some of their lines are incomplete")
+    return cloud

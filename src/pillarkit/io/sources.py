@@ -1,0 +1,180 @@
+"""From files, recordings, folders and globs to scans."""
+
+import contextlib
+import glob
+import logging
+import os
+import re
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+
+from pillarkit._checks import check_int
+from pillarkit._cloud import Cloud
+from pillarkit._files import StrPath
+from pillarkit.io._binary import BoundedFile
+from pillarkit.io.bags import Recording
+from pillarkit.io.scans import RECORDING_SUFFIXES, SUFFIXES, read_scan, split_name
+
+Sources = StrPath | Iterable[StrPath]
+
+_RESULTS_START = b"scan,time,class,score,"
+_NUMBER = re.compile(r"(\d+)(\.\d+)?")
+
+
+def read(path: StrPath, *, columns: int | None = None, topic: str | None = None, index: int | None = None) -> Cloud:
+    """Read one scan: ``.bin`` (KITTI, nuScenes, Waymo), PCD, PLY, LAS, LAZ, NPY, CSV, XYZ, TXT or a ROS recording.
+
+    Args:
+        columns: The float32 values that a point has in a ``.bin`` file. By default they are counted from its content.
+        topic: In a recording that has several with point clouds.
+        index: Which scan of a recording, a folder or a glob. By default the first, with a warning if there are more.
+
+    Raises:
+        ValueError: The file is damaged or holds no cloud. The message is one line, and starts with its path.
+    """
+    if columns is not None:
+        check_columns(columns)
+    if index is None and split_name(path)[1] not in RECORDING_SUFFIXES:
+        try:
+            return read_scan(path, columns)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        except OSError:
+            if not (Path(path).is_dir() or _is_pattern(path)):
+                raise
+    wanted, passed = check_int("index", index or 0, 0), 0
+    inputs = list_inputs(path)
+    for each in inputs:
+        if wanted < passed + (count := count_scans(each, topic)):
+            if index is None and (count > 1 or len(inputs) > 1):
+                logging.getLogger("pillarkit").warning(
+                    "%s holds several scans, and read gives the first; use frames for all or index= for one.", path
+                )
+            with contextlib.closing(_read_all([each], columns, topic, wanted - passed)) as scans:
+                return next(scans)
+        passed += count
+    raise ValueError(f"{path}: index must be below {passed:,}, its count of scans, got {index}")
+
+
+def frames(sources: Sources, *, columns: int | None = None, topic: str | None = None) -> Iterator[Cloud]:
+    """Read the scans of recordings, files, folders and globs, one at a time and in order. Options are those of `read`.
+
+    Folders are searched to any depth. Names are sorted with their numbers by value, so scan2 comes before scan10.
+
+    Example:
+        >>> for cloud in pk.frames("drive.mcap", topic="/ouster/points"):  # doctest: +SKIP
+        ...     print(cloud.time, len(cloud))
+    """
+    return _read_all(list_inputs(sources), check_columns(columns), topic)
+
+
+def check_columns(columns: int | None) -> int | None:
+    return None if columns is None else check_int("columns", columns, 3, 1024)
+
+
+def list_inputs(sources: Sources) -> list[Path]:
+    """The scans and recordings that `sources` name. A file that does not exist is left for its reader to report."""
+    inputs = []
+    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
+        path = Path(source)
+        if path.name == "metadata.yaml":
+            found = [path.parent]
+        elif path.is_dir():
+            found = _select([path], set())
+        elif _is_pattern(path):
+            matches = glob.glob(os.path.expanduser(path), recursive=True)  # noqa: PTH111, PTH207
+            found = _select(map(Path, matches), set())
+        else:
+            found = [path]
+        if not found:
+            raise ValueError(f"{source}: expected files ending in {', '.join(SUFFIXES)}, found none")
+        inputs += found
+    return inputs
+
+
+def is_recording(path: Path) -> bool:
+    return split_name(path)[1] in RECORDING_SUFFIXES or path.is_dir()
+
+
+def input_name(path: Path) -> str:
+    return path.resolve().name if path.is_dir() else split_name(path)[0]
+
+
+def frame_name(recording: str, index: int) -> str:
+    return f"{recording}_{index:06d}"
+
+
+def count_scans(path: Path, topic: str | None) -> int:
+    if not is_recording(path):
+        return 1
+    with naming(path), Recording(path) as recording:
+        return recording.cloud_topics[recording.choose_topic(topic)]
+
+
+@contextlib.contextmanager
+def naming(place: StrPath) -> Iterator[None]:
+    """Start the message of a ValueError with the file that it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _read_all(
+    inputs: list[Path], columns: int | None, topic: str | None, first: int = 0
+) -> Generator[Cloud, None, None]:
+    for path in inputs:
+        with naming(path):
+            if not is_recording(path):
+                yield read_scan(path, columns)
+                continue
+            with Recording(path) as recording:
+                name, messages = input_name(path), recording.messages(recording.choose_topic(topic), first=first)
+                for index, message in enumerate(messages, first):
+                    with naming(f"scan {index}"):
+                        cloud = message.to_cloud(frame_name(name, index))
+                    yield cloud
+
+
+def _is_pattern(path: StrPath) -> bool:
+    return any(mark in os.fspath(path) for mark in "*?[") and not Path(path).exists()
+
+
+def _select(paths: Iterable[Path], seen: set[Path]) -> list[Path]:
+    """The scans and recordings among and below `paths`, each once. Notes, labels and results are left out."""
+    found, files = [], sorted(paths, key=_natural_order)
+    for path in files:
+        if path.is_dir():
+            if (real := path.resolve()) in seen:
+                continue
+            seen.add(real)
+            inside = [each for each in path.iterdir() if not each.name.startswith(".")]
+            names = {each.name for each in inside}
+            if "metadata.yaml" in names and any(".db3" in name or ".mcap" in name for name in names):
+                found.append(path)
+                seen.update(each.absolute() for each in inside)
+            else:
+                found += _select(inside, seen)
+        elif split_name(path)[1] in SUFFIXES and (real := path.absolute()) not in seen:
+            seen.add(real)
+            found.append(path)
+    # A damaged scan must not drop out unseen, so a file that looks like none stays if it is numbered along with scans.
+    kept = {path: _may_be_scan(path) for path in files if split_name(path)[1] in (".txt", ".csv") and path.is_file()}
+    series = {_series(path) for path, scan in kept.items() if scan and path.suffix.lower() == ".txt"}
+    return [path for path in found if kept.get(path, True) or _series(path) in series]
+
+
+def _series(path: Path) -> str:
+    return _NUMBER.sub("0", path.name)
+
+
+def _may_be_scan(path: Path) -> bool:
+    from pillarkit.io.table import holds_points
+
+    with contextlib.suppress(OSError), BoundedFile(path) as file:
+        return holds_points(file) if path.suffix.lower() == ".txt" else not file.peek(1).startswith(_RESULTS_START)
+    return True
+
+
+def _natural_order(path: Path) -> tuple[str, str]:
+    return _NUMBER.sub(lambda number: number[1].zfill(24) + (number[2] or "."), str(path)).casefold(), str(path)

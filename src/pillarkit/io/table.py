@@ -1,0 +1,204 @@
+"""Points as rows of text: CSV, XYZ and TXT, as tools and spreadsheets write them."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+import numpy as np
+
+from pillarkit._cloud import Cloud, from_columns
+from pillarkit._features import AXES
+from pillarkit.io._binary import BoundedFile
+
+_HEAD_CHARACTERS, _BLOCK_CHARACTERS = 2**15, 2**19
+_SEPARATORS = ";\t|, "  # in order of preference: beside the first three, a comma is a decimal mark
+_HAS_NUMBERS = re.compile(r"(?:^|[\s;|,\"])(?:[-+\u2212]?[.\d]|nan)", re.IGNORECASE)
+_DECORATION = re.compile(r"^[\s#/%]+|\s*[(\[][^)\]]*[)\]]\s*$|^(?:points?|pos|position)[_. ](?=[xyz]\b)")
+_ALIASES = {"easting": "x", "northing": "y", "elevation": "z", "height": "z", "altitude": "z"} | {
+    f"{prefix}:{number}": axis for prefix in ("points", "points_m_xyz") for number, axis in enumerate(AXES)
+}
+_MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "none"))
+
+
+@dataclasses.dataclass
+class _Table:
+    separator: str | None  # None is any run of spaces
+    first_line: int = 0
+    width: int = 0
+    header: list[str] | None = None
+    columns: dict[str, int] = dataclasses.field(default_factory=dict)  # those with numbers, by name
+    decimal_marks: set[str] = dataclasses.field(default_factory=set)
+
+    def split(self, line: str) -> list[str]:
+        if self.separator is None:
+            return [cell.strip('"') for cell in line.split()]
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])]
+
+
+def read_table(file: BoundedFile) -> Cloud:
+    text = _as_text(file)
+    head = _read_lines(text, _HEAD_CHARACTERS)
+    table = _find_table(head)
+    blocks, line = [], table.first_line
+    for lines in itertools.chain([head[line:]], iter(lambda: _read_lines(text, _BLOCK_CHARACTERS), [])):
+        blocks.append(_parse_block(table, lines, line))
+        line += len(lines)
+    values = np.concatenate(blocks)
+    cloud = from_columns(dict(zip(table.columns, values.T, strict=True)))
+    if table.header is not None:
+        return cloud
+    if values.shape[1] > 3 and len(values) > 7 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all():
+        raise ValueError("the first column counts the rows, so it is no x; add a header that names x, y and z")
+    return cloud if values.shape[1] <= 4 else dataclasses.replace(cloud, fields=())
+
+
+def holds_points(file: BoundedFile) -> bool:
+    """Whether a text file starts like a scan, and not like the labels, poses and notes that lie beside scans."""
+    try:
+        table = _find_table(_read_lines(_as_text(file), _HEAD_CHARACTERS))
+    except ValueError:
+        return False
+    return table.header is not None or table.width == len(table.columns) < 12
+
+
+def _as_text(file: BoundedFile) -> TextIO:
+    # Only titles can have letters outside ASCII, so one that cannot be decoded does no harm.
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
+
+
+def _read_lines(text: TextIO, size: int) -> list[str]:
+    block = text.read(size) + (rest := text.readline(_HEAD_CHARACTERS))
+    if len(rest) == _HEAD_CHARACTERS:
+        raise ValueError(f"expected a line of text for each point, found one of over {_HEAD_CHARACTERS:,} characters")
+    return block.removesuffix("\n").split("\n") if block else []
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return None if "_" in cell else float(cell.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return None
+
+
+def _names(cells: list[str]) -> list[str]:
+    """``//X``, ``x [m]``, ``Point_X`` and ``Easting`` are all x."""
+    names = [_DECORATION.sub("", cell.lower()).strip() for cell in cells]
+    for alias, axis in _ALIASES.items():
+        if axis not in names and alias in names:
+            names[names.index(alias)] = axis
+    return names
+
+
+def _find_table(head: list[str]) -> _Table:
+    """Where the points start below any titles, and which column is which."""
+    sample = next((line for line in reversed(head) if len(_HAS_NUMBERS.findall(line)) >= 3), None)
+    if sample is None or "\0" in sample:
+        raise ValueError(f"expected rows of x, y and z as text, found none in the first {len(head):,} lines")
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        separator = sniffer.sniff(sample.replace('"', "").strip()[:300], _SEPARATORS).delimiter
+        table = _Table(None if separator == " " else separator)
+        _find_start(table, head)
+    except csv.Error as error:
+        raise ValueError(f"expected rows of x, y and z as text, but the file is something else ({error})") from None
+    return table
+
+
+def _find_start(table: _Table, head: list[str]) -> None:
+    above: list[str] = []
+    for number, line in enumerate(head):
+        comment = line.lstrip().startswith(("#", "//", "%"))
+        cells = table.split(line.lstrip("#/% ") if comment else line)
+        filled = [cell for cell in cells if cell]
+        numbers = sum(_number(cell) is not None for cell in filled)
+        if not numbers and set(AXES) <= set(_names(cells)):
+            table.header = cells
+        elif len(filled) >= 3 and filled == list(map(str, range(len(filled)))) and not cells[0] and not table.header:
+            table.header = [*[""] * cells.index("0"), *(*AXES, "intensity", *filled[4:])[: len(filled)]]  # by pandas
+        elif comment:
+            continue
+        elif numbers and (table.header or (numbers >= 2 and len(filled) >= 3 and 2 * numbers > len(filled))):
+            table.first_line, table.width = number, len(cells)
+            break
+        elif filled:
+            above = filled
+    else:
+        raise ValueError(f"expected rows of x, y and z, found none in the first {len(head):,} lines")
+
+    if table.header is None:
+        if len(above) == len(filled) and table.separator:
+            raise ValueError(f"expected columns named x, y and z, got {', '.join(above)[:200]!r}; rename them")
+        start = cells.index(filled[0])
+        names = [*[""] * start, *AXES, "intensity", *map(str, range(4, len(cells)))]
+    else:
+        names = _names(table.header)
+        if {"scan", "class", "score", "yaw"} <= set(names):
+            raise ValueError("expected points, but this is a table of detections")
+        if table.separator is None:  # units stand apart there, as in `x [m]`
+            names = [name for name in names if name]
+        if any(names[len(cells) :]) or any(cells[len(names) :]):
+            raise ValueError(f"line {number + 1} has {len(cells)} cells, but the header has {len(names)}")
+    for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
+        blank = cell.lower() in _MISSING and (table.header is not None or any(cells[index:]))
+        if name in AXES and name in table.columns:
+            raise ValueError(f"expected one column named {name}, found two")
+        if name and (name in AXES or blank or _number(cell) is not None):
+            table.columns.setdefault(name, index)
+
+
+def _parse_block(table: _Table, lines: list[str], start: int) -> np.ndarray:
+    """float64 ``[rows, columns]``. NumPy parses whole rows of plain numbers; other blocks go cell by cell."""
+    plain = lines
+    if table.separator != ",":
+        text = "\n".join(lines)
+        if "," in text and "." not in text:
+            table.decimal_marks.add(",")
+            plain = text.replace(",", ".").split("\n")
+        elif "." in text and "," not in text:
+            table.decimal_marks.add(".")
+    used = set(table.columns.values())
+    row = np.dtype([(f"f{index}", "f8" if index in used else "U0") for index in range(table.width)])
+    if any(map(str.strip, lines)) and len(table.decimal_marks) < 2:
+        try:
+            rows = np.loadtxt(plain, row, delimiter=table.separator, quotechar='"', comments=None, ndmin=1)
+            return np.column_stack([rows[f"f{index}"] for index in table.columns.values()])
+        except ValueError:
+            pass
+    return np.array(list(_parse_rows(table, lines, start)), np.float64).reshape(-1, len(used))
+
+
+def _parse_rows(table: _Table, lines: list[str], start: int) -> Iterator[list[float]]:
+    needed = max(table.columns.values()) + 1
+    for number, line in enumerate(lines, start + 1):
+        try:
+            cells = table.split(line)
+        except csv.Error as error:
+            raise ValueError(f"line {number:,} is damaged: {error}") from None
+        if not any(cells) or cells[0].startswith(("#", "//", "%", "\x1a")) or cells == table.header:
+            continue
+        if len(cells) < needed or any(cells[table.width :]):
+            raise ValueError(
+                f"line {number:,} has {len(cells)} cells where the first point has {table.width}: {line[:80]!r}; "
+                "the file is cut short, or has more than points in it"
+            )
+        yield [_parse_cell(table, cells[index], name, number) for name, index in table.columns.items()]
+
+
+def _parse_cell(table: _Table, cell: str, name: str, line: int) -> float:
+    if (value := _number(cell)) is None:
+        if cell.lower() in _MISSING or name not in (*AXES, "intensity"):
+            return np.nan
+        raise ValueError(f"line {line:,}: expected a plain number for {name}, got {cell[:40]!r}")
+    table.decimal_marks.update(mark for mark in ",." if mark in cell)
+    if len(table.decimal_marks) > 1:
+        raise ValueError(
+            f"line {line:,}: numbers such as {cell!r} use both commas and points, so one of them may mark thousands; "
+            "save the file with one decimal mark and no grouping"
+        )
+    return value
