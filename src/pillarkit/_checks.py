@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+_PACKAGES = {"laspy": "laspy lazrs", "ray": '"ray[data]"', "rerun": "rerun-sdk", "rosbags": "rosbags mcap"}
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
 
 
@@ -85,5 +86,6 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         if error.name != module:
             raise
         raise ModuleNotFoundError(
-            f"{purpose} needs {module}, from pillarkit's '{extra}' extra: pip install {module}", name=module
+            f"{purpose} needs {module}, from pillarkit's '{extra}' extra: pip install {_PACKAGES.get(module, module)}",
+            name=module,
         ) from None

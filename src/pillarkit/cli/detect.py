@@ -1,45 +1,62 @@
 """`pillarkit detect`."""
 
-import dataclasses
+import contextlib
 import enum
-import os
-from collections import Counter
+import re
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pillarkit.cli import options
-from pillarkit.cli.console import USER_ERRORS, print_error, print_note
-from pillarkit.cli.options import MODEL_PANEL, SENSOR_PANEL
+from pillarkit.cli import options, sensor_options
+from pillarkit.cli.console import print_note
+from pillarkit.cli.options import MODEL_PANEL
 from pillarkit.cli.report import print_detections
 
 if TYPE_CHECKING:
-    from pillarkit import Detector
+    from pillarkit.batch import Job, Result
+
+_SEE_PANEL = "See"
+_MOST_LISTED = 20
 
 
 class Format(enum.StrEnum):
     json = "json"
     csv = "csv"
     kitti = "kitti"
+    parquet = "parquet"
 
 
 def detect(
-    inputs: Annotated[list[Path], typer.Argument(help="Scans, or folders of them.", metavar="INPUT...")],
+    inputs: Annotated[list[Path], typer.Argument(help="Scans, ROS recordings, folders or globs.", metavar="INPUT...")],
     model: options.ModelFile = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Write a file for each scan here.", metavar="DIR")
+        Path | None,
+        typer.Option("--out", "-o", help="Write results here. Run again to resume after a stop.", metavar="DIR"),
     ] = None,
     output_format: Annotated[
         Format | None,
         typer.Option("--format", help="Printed, unless --out is given.", show_default="a table; json with --out"),
     ] = None,
-    picture: Annotated[bool, typer.Option("--picture", help="Draw each scan from above, as a PNG.")] = False,
     calib: Annotated[
         Path | None,
         typer.Option(
             help="KITTI calibration file or folder, for --format kitti.", show_default="calib/ beside the scans' folder"
         ),
+    ] = None,
+    ray: Annotated[str | None, typer.Option(help="Run on this Ray cluster.", metavar="ADDRESS")] = None,
+    picture: Annotated[
+        bool,
+        typer.Option("--picture", help="Draw each scan from above, and several as a GIF.", rich_help_panel=_SEE_PANEL),
+    ] = False,
+    rerun: Annotated[
+        bool,
+        typer.Option("--rerun", help="Open Rerun's 3D viewer; with --out, save for it.", rich_help_panel=_SEE_PANEL),
+    ] = False,
+    labels: Annotated[
+        Path | None, typer.Option(help="Draw the labels in this file or folder too.", rich_help_panel=_SEE_PANEL)
     ] = None,
     score: Annotated[
         float | None,
@@ -51,35 +68,27 @@ def detect(
     network: options.Network = None,
     backend_options: options.BackendOptions = None,
     threads: options.Threads = None,
-    height: Annotated[
-        float | None,
-        typer.Option(
-            help="Metres from the ground up to z = 0.", show_default="estimated", rich_help_panel=SENSOR_PANEL
-        ),
-    ] = None,
-    intensity_max: Annotated[
-        float | None, typer.Option(help="The top of the intensity scale, such as 255.", rich_help_panel=SENSOR_PANEL)
-    ] = None,
-    origin: Annotated[
-        str | None, typer.Option(help="X,Y,Z of the sensor, for map coordinates.", rich_help_panel=SENSOR_PANEL)
-    ] = None,
-    columns: Annotated[
-        int | None,
-        typer.Option(help="Values a point in .bin files.", show_default="counted", rich_help_panel=SENSOR_PANEL),
-    ] = None,
+    topic: sensor_options.Topic = None,
+    height: sensor_options.Height = None,
+    axes: sensor_options.Axes = "flu",
+    rpy_degrees: sensor_options.Rpy = None,
+    units: sensor_options.Units = "m",
+    intensity_max: sensor_options.IntensityMax = None,
+    intensity_fill: sensor_options.IntensityFill = None,
+    origin: sensor_options.Origin = None,
+    columns: sensor_options.Columns = None,
 ) -> None:
-    """Find objects in LiDAR scans.
+    """Find objects in LiDAR scans: .bin, PCD, PLY, LAS, LAZ, NPY, CSV, XYZ, ROS bags and MCAP.
 
-    pillarkit detect scan.bin --picture
+    pillarkit detect scan.pcd --picture
+
+    pillarkit detect drive.mcap --topic /ouster/points --out results
 
     pillarkit detect kitti/velodyne --model model.onnx --format kitti --out results
     """
-    from pillarkit import Detector, Sensor
+    from pillarkit import Detector
+    from pillarkit.batch import Job
 
-    scans = _name_scans(inputs)
-    if output_format is Format.kitti and out is None and len(scans) > 1:
-        raise ValueError("--format kitti needs --out for more than one scan: its lines do not name their scan")
-    position = options.parse_numbers("--origin", origin)
     detector = Detector(
         model,
         threads=threads,
@@ -89,112 +98,82 @@ def detect(
         backend_options=options.parse_backend_options(backend_options),
         point_range=options.parse_numbers("--range", point_range),
         score_threshold=score,
-        sensor=Sensor(height=height, intensity_max=intensity_max),
+        sensor=sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill),
     )
-    job = _Job(
+    job = Job(
         detector,
+        inputs,
         out,
-        output_format or (Format.json if out else None),
-        picture,
-        calib,
-        position,
-        columns,
-        len(scans) == 1,
+        format=output_format and output_format.value,
+        picture=picture,
+        rerun=rerun,
+        calib=calib,
+        labels=labels,
+        origin=options.parse_numbers("--origin", origin),
+        columns=columns,
+        topic=topic,
     )
-    failed = []
-    for name, path in scans.items():
-        try:
-            job.process(name, path)
-        except BrokenPipeError:
-            raise
-        except USER_ERRORS as error:
-            print_error(
-                error if isinstance(error, OSError) or str(path) in str(error) else ValueError(f"{path}: {error}")
-            )
-            failed.append(path)
-    if out is not None and len(failed) < len(scans):
-        print_note(f"Wrote the results of {len(scans) - len(failed)} of {len(scans)} scans to {out}")
+    if job.skipped:
+        print_note(f"Resuming: {out} already has the results of {job.skipped:,} of {job.total:,} scans")
+    if job.replaced:
+        print_note(f"Replacing {job.replaced:,} results that are damaged, or of another model, options or input file")
+
+    printer, done, failed = _Printer(job, out is None), job.skipped, []
+    with _progress_bar(job, wanted=out is not None or not sys.stdout.isatty()) as advance:
+        for result in job.run(ray=ray):
+            printer.show(result)
+            done += result.error is None
+            failed += [] if result.error is None else [result.place]
+            advance()
+    if out is not None and done:
+        print_note(f"Wrote the results of {done:,} of {job.total:,} scans to {out}")
+    for path in job.written:
+        if path != out:
+            print_note(f"Wrote {path}")
     if failed:
-        if len(scans) > 1:
-            print_note(f"{len(failed)} of {len(scans)} scans failed: {', '.join(map(str, failed))}")
+        if job.total > 1:
+            more = f" and {len(failed) - _MOST_LISTED:,} more, named above" * (len(failed) > _MOST_LISTED)
+            print_note(f"{job.total - done:,} of {job.total:,} scans failed: {'; '.join(failed[:_MOST_LISTED])}{more}")
         raise typer.Exit(1)
 
 
-def _name_scans(inputs: list[Path]) -> dict[str, Path]:
-    """Each scan under a name of its own: where names collide, as much of the path as tells them apart."""
-    from pillarkit.io.scans import SUFFIXES, scan_name
+class _Printer:
+    def __init__(self, job: "Job", to_stdout: bool) -> None:
+        self._job, self._to_stdout, self._first = job, to_stdout, True
+        self._noted: set[str] = set()
 
-    paths: dict[Path, Path] = {}
-    for given in inputs:
-        found = (
-            sorted(path for path in given.iterdir() if path.suffix.lower() in SUFFIXES) if given.is_dir() else [given]
-        )
-        if not found:
-            raise ValueError(f"{given}: expected a folder with {' or '.join(SUFFIXES)} files, found none in it")
-        paths |= {Path(os.path.abspath(path)): path for path in found}  # noqa: PTH100
-    uses = Counter(scan_name(path).casefold() for path in paths)
-    clashing = [path for path in paths if uses[scan_name(path).casefold()] > 1]
-    root = os.path.commonpath([path.parent for path in clashing]) if clashing else ""
-    named: dict[str, Path] = {}
-    for path, given in paths.items():
-        name = scan_name(path) if uses[scan_name(path).casefold()] == 1 else path.relative_to(root).as_posix()
-        while name in named:
-            name += "_"
-        named[name] = given
-    return named
+    def show(self, result: "Result") -> None:
+        if result.found is None:
+            print_note(f"error: {result.error}")
+            return
+        alone = self._job.total == 1
+        suffix = next((suffix for suffix in result.files if suffix != ".png"), None)
+        if self._to_stdout and suffix:
+            text = result.files[suffix].decode()
+            print(text if self._first or suffix != ".csv" else text.partition("\n")[2], end="", flush=True)
+            self._first = False
+        elif self._to_stdout or alone:
+            print_detections(result.place, result.found)
+        for note in result.found.notes:
+            if (kind := re.sub(r"[-\d.]+", "", note)) not in self._noted:
+                self._noted.add(kind)
+                print_note(f"{result.place}: {note}" + " (Not repeated for later scans.)" * (not alone))
+        if ".png" in result.files and (self._to_stdout or alone):
+            print_note(f"Drew {self._job.file_of(result.name, '.png')}")
 
 
-@dataclasses.dataclass
-class _Job:
-    detector: "Detector"
-    out: Path | None
-    output_format: Format | None
-    picture: bool
-    calib: Path | None
-    origin: list[float] | None
-    columns: int | None
-    only_scan: bool
-    header_printed: bool = False
+@contextlib.contextmanager
+def _progress_bar(job: "Job", *, wanted: bool) -> Iterator[Callable[[], None]]:
+    """Not `wanted` where results scroll by on the same terminal."""
+    if not (wanted and job.total > 1 and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    from rich import progress
+    from rich.console import Console
 
-    def process(self, name: str, path: Path) -> None:
-        from pillarkit._files import write_atomically
-        from pillarkit.io import kitti, read, results
-
-        cloud = read(path, columns=self.columns)
-        if self.output_format is Format.kitti:
-            dataset = path.absolute().parent.parent
-            calibration = kitti.Calibration.read(self._calibration_file(dataset, cloud.name))
-            image_size = kitti.read_image_size(dataset, cloud.name)
-            cloud = dataclasses.replace(cloud, points=cloud.points[calibration.in_view(cloud.points, image_size)])
-        found = self.detector(dataclasses.replace(cloud, name=name), origin=self.origin)
-
-        if self.output_format is Format.kitti:
-            suffix, text = ".txt", kitti.format_results(found.boxes, found.scores, found.names, calibration, image_size)
-        elif self.output_format is Format.csv:
-            suffix, text = ".csv", results.CSV_HEADER * (not self.header_printed) + results.to_csv(found)
-            self.header_printed = self.out is None
-        else:
-            suffix, text = ".json", results.to_json(found)
-        if self.out is not None:
-            write_atomically(self.out / (name + suffix), text)
-        elif self.output_format is not None:
-            print(text, end="")
-        if self.output_format is None or (self.out is not None and self.only_scan):
-            print_detections(str(path), found)
-        for note in found.notes:
-            print_note(f"{path}: {note}")
-
-        if self.picture:
-            from pillarkit.viz import draw_birds_eye, save_picture
-
-            target = (self.out or Path()) / f"{name}.png"
-            save_picture(draw_birds_eye(cloud, found), target)
-            if self.out is None or self.only_scan:
-                print_note(f"Drew {target}")
-
-    def _calibration_file(self, dataset: Path, frame: str) -> Path:
-        given = self.calib or dataset / "calib"
-        path = given / f"{frame}.txt" if self.calib is None or given.is_dir() else given
-        if not path.is_file():
-            raise ValueError(f"KITTI results are in the camera's frame, but there is no {path}; give --calib")
-        return path
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), "scans", progress.TimeRemainingColumn())
+    with progress.Progress(
+        *columns, console=Console(stderr=True, soft_wrap=True), refresh_per_second=2, redirect_stdout=False
+    ) as bar:
+        scans = bar.add_task("", total=job.total, completed=job.skipped)
+        yield lambda: bar.advance(scans)

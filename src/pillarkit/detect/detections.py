@@ -22,7 +22,9 @@ class Detections:
         pillars: How many pillars they filled.
         dropped: How many points were left out, and why.
         notes: What was done to the scan to suit the model, in sentences.
-        name, time: Those of the Cloud.
+        name, time, time_ns, frame_id: Those of the Cloud.
+        tilt: None, unless the `Sensor`'s z axis is not vertical. Boxes stand on the ground, so each is then turned by
+            its yaw and after that by this ``[3, 3]`` matrix, as `corners` does.
     """
 
     boxes: np.ndarray
@@ -36,6 +38,17 @@ class Detections:
     notes: tuple[str, ...] = ()
     name: str = ""
     time: float | None = None
+    time_ns: int | None = None
+    frame_id: str = ""
+    tilt: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.boxes)
+
+    @property
+    def corners(self) -> np.ndarray:
+        """``[K, 8, 3]``, in the order of `ops.box_corners`."""
+        from pillarkit.ops import box_corners
+
+        corners, centres = box_corners(self.boxes), self.boxes[:, None, :3]
+        return corners if self.tilt is None else ((corners - centres) @ self.tilt.T + centres).astype(corners.dtype)

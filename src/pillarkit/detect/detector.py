@@ -13,7 +13,6 @@ from pillarkit._checks import check_fraction, check_int
 from pillarkit._cloud import Points
 from pillarkit._cpu.threads import MAX_THREADS, get_num_threads
 from pillarkit._files import StrPath
-from pillarkit._grid import FAR
 from pillarkit.detect.backends import open_backend
 from pillarkit.detect.backends.protocol import Runtime
 from pillarkit.detect.decoder import Boxes, Decoder
@@ -42,7 +41,7 @@ class Detector:
         point_range: Low x, y, z, high x, y, z, or without the z's, in place of the model's.
         score_threshold, nms_threshold, max_boxes: In place of the model's.
         max_pillars: Use only this many pillars, the first to appear. By default all are used.
-        sensor: The height and the intensity scale of the sensor, if you know them.
+        sensor: Its mount, axes, units and intensity scale, if you know them.
         refine: Whether to run the second stage. By default it runs if the model has one.
 
     Example:
@@ -162,11 +161,8 @@ class Detector:
             with _Stopwatch(timings, "refine"):
                 found = self._refiner(scan.points, found, threads, any_invalid=pillars.dropped.invalid > 0)
         boxes, scores, labels = found
-        if scan.origin.any():
-            boxes = boxes.astype(np.float64 if np.abs(scan.origin).max() > FAR else np.float32)
-            boxes[:, :3] += scan.origin
         return Detections(
-            boxes=boxes,
+            boxes=scan.own_boxes(boxes),
             scores=scores,
             names=self._names[labels],
             labels=labels,
@@ -174,9 +170,12 @@ class Detector:
             points=len(scan.points),
             pillars=len(pillars.coords),
             dropped=pillars.dropped,
-            notes=scan.notes,
+            notes=scan.explain(pillars.dropped),
             name=scan.cloud.name,
             time=scan.cloud.time,
+            time_ns=scan.cloud.time_ns,
+            frame_id=scan.cloud.frame_id,
+            tilt=self.sensor.tilt,
         )
 
     def encode(self, points: Points, *, origin: ArrayLike | None = None) -> Pillars:

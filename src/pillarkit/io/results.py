@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 BOX_COLUMNS = ("x", "y", "z", "dx", "dy", "dz", "yaw")
-CSV_HEADER = ",".join(("scan", "time", "class", "score", *BOX_COLUMNS)) + "\n"
+CSV_HEADER = ",".join(("scan", "time", "class", "score", *BOX_COLUMNS, "frame_id")) + "\n"
 
 
 def _rows(found: "Detections") -> list[tuple[str, float, list[float]]]:
@@ -18,26 +18,32 @@ def _rows(found: "Detections") -> list[tuple[str, float, list[float]]]:
     return list(zip(found.names.tolist(), scores.tolist(), boxes.tolist(), strict=True))
 
 
-def to_json(found: "Detections") -> str:
+def to_json(found: "Detections", *, timings: bool = True) -> str:
     """One line, so that the results of many scans make a JSON Lines stream."""
-    record = {
+    record: dict[str, object] = {
         "format_version": FORMAT_VERSION,
         "scan": found.name,
         "time": found.time,
+        "time_ns": found.time_ns,
+        "frame_id": found.frame_id,
         "detections": [{"class": name, "score": score, "box": box} for name, score, box in _rows(found)],
         "points": found.points,
         "pillars": found.pillars,
         "dropped": found.dropped._asdict(),
         "notes": found.notes,
-        "timings_ms": {stage: round(taken, 3) for stage, taken in found.timings.items()},
     }
+    if found.tilt is not None:
+        record["tilt"] = found.tilt.round(9).tolist()
+    if timings:
+        record["timings_ms"] = {stage: round(taken, 3) for stage, taken in found.timings.items()}
     return json.dumps(record) + "\n"
 
 
 def to_csv(found: "Detections") -> str:
     """The rows that follow `CSV_HEADER`."""
     text = io.StringIO()
-    rows = ((_as_text(found.name), found.time, _as_text(name), score, *box) for name, score, box in _rows(found))
+    scan, frame_id = _as_text(found.name), _as_text(found.frame_id)
+    rows = ((scan, found.time, _as_text(name), score, *box, frame_id) for name, score, box in _rows(found))
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 

@@ -159,7 +159,7 @@ def _select(paths: Iterable[Path], seen: set[Path]) -> list[Path]:
             seen.add(real)
             found.append(path)
     # A damaged scan must not drop out unseen, so a file that looks like none stays if it is numbered along with scans.
-    kept = {path: _may_be_scan(path) for path in files if split_name(path)[1] in (".txt", ".csv") and path.is_file()}
+    kept = {path: may_be_scan(path) for path in files if split_name(path)[1] in (".txt", ".csv") and path.is_file()}
     series = {_series(path) for path, scan in kept.items() if scan and path.suffix.lower() == ".txt"}
     return [path for path in found if kept.get(path, True) or _series(path) in series]
 
@@ -168,7 +168,7 @@ def _series(path: Path) -> str:
     return _NUMBER.sub("0", path.name)
 
 
-def _may_be_scan(path: Path) -> bool:
+def may_be_scan(path: Path) -> bool:
     from pillarkit.io.table import holds_points
 
     with contextlib.suppress(OSError), BoundedFile(path) as file:

@@ -11,21 +11,27 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
 from pillarkit._checks import as_array, check_int
-from pillarkit._cloud import Points, as_cloud
+from pillarkit._cloud import Cloud, Points, as_cloud
 from pillarkit._files import StrPath, write_atomically
+from pillarkit._sensor import METRES, Sensor
 from pillarkit.ops import box_corners
 
 if TYPE_CHECKING:
     from pillarkit.detect import Detections
+    from pillarkit.io.labels import LidarLabels
 
 Colour = tuple[int, int, int]
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 BACKGROUND, GUIDE, TEXT = (14, 17, 23), (48, 55, 68), (205, 212, 222)
 _DIM_TEXT = (120, 130, 148)
 _KNOWN_COLOURS = {"car": (64, 230, 120), "pedestrian": (255, 96, 190), "cyclist": (255, 205, 60)}
-_OTHER_COLOURS = ((255, 140, 60), (70, 220, 255), (190, 140, 255), (255, 100, 100), (200, 255, 90), (255, 255, 255))
+_OTHER_COLOURS = ((255, 140, 60), (70, 220, 255), (190, 140, 255), (255, 100, 100), (200, 255, 90))
+LABEL_COLOUR = (255, 255, 255)
 _HEIGHTS = (0.0, 0.3, 1.0, 2.5)  # metres above the ground
 _HEIGHT_COLOURS = np.array([(58, 74, 104), (70, 120, 180), (140, 195, 240), (240, 246, 255)])
+HEIGHT_PALETTE = np.column_stack(
+    [np.interp(np.linspace(0, _HEIGHTS[-1], 256), _HEIGHTS, channel) for channel in _HEIGHT_COLOURS.T]
+).astype(np.uint8)
 _CONFIDENT = 0.3  # boxes below this score are drawn faintly
 _HEADER = 34  # pixels
 
@@ -41,29 +47,41 @@ class _View:
 
 
 def class_colour(name: str) -> Colour:
-    return _KNOWN_COLOURS.get(name.lower()) or _OTHER_COLOURS[zlib.crc32(name.encode()) % len(_OTHER_COLOURS)]
+    return (
+        _KNOWN_COLOURS.get(name.lower())
+        or _OTHER_COLOURS[zlib.crc32(name.encode(errors="replace")) % len(_OTHER_COLOURS)]
+    )
 
 
 def draw_birds_eye(
-    points: Points, found: "Detections", *, title: str = "", size: int = 1200, extent: ArrayLike | None = None
+    points: Points,
+    found: "Detections",
+    *,
+    title: str = "",
+    size: int = 1200,
+    extent: ArrayLike | None = None,
+    labels: "LidarLabels | None" = None,
+    sensor: Sensor | None = None,
 ) -> Image.Image:
     """Draw points coloured by height, and boxes with their headings and scores.
 
     Args:
         size: The picture's longer side, in pixels.
         extent: Low x, low y, high x, high y to show. By default, the boxes and most of the points.
+        labels: Drawn in white beside the detections.
+        sensor: The detector's. The picture and its `extent` are level, in metres and with forward up.
     """
     size = check_int("size", size, 200, 8000)
-    cloud = as_cloud(points)
-    xyz = cloud.points[:, :3]
-    xyz = xyz[(np.abs(xyz[:, 0]) + np.abs(xyz[:, 1]) + np.abs(xyz[:, 2])) < 1e5]
-    boxes = found.boxes.astype(np.float64)
-    boxes[:, :3] -= cloud.origin
+    cloud, sensor = as_cloud(points), sensor or Sensor()
+    xyz, boxes, label_boxes = level_scene(cloud, found, labels, sensor)
+    origin = sensor.rotation @ cloud.origin * METRES[sensor.units]
     corners = box_corners(boxes)[:, :4, :2]
     if extent is None:
-        limits = _interesting_extent(xyz, corners[found.scores >= _CONFIDENT].reshape(-1, 2), corners.mean(axis=1))
+        limits = _interesting_extent(
+            xyz, corners[found.scores >= _CONFIDENT].reshape(-1, 2), np.vstack([boxes, label_boxes])[:, :2]
+        )
     else:
-        limits = as_array("extent", extent, np.float64, (4,)).reshape(2, 2) - cloud.origin[:2]
+        limits = as_array("extent", extent, np.float64, (4,)).reshape(2, 2) - origin[:2]
         if not (np.isfinite(limits).all() and (limits[0] < limits[1]).all()):
             raise ValueError(f"extent must be low x, low y, high x, high y, got {extent}")
     span = limits[1] - limits[0]
@@ -76,15 +94,39 @@ def draw_birds_eye(
         _draw_rings(ImageDraw.Draw(picture), view, limits, font)
     picture = _draw_points(picture, view, xyz)
     draw = ImageDraw.Draw(picture)
+    for outline in view.pixels(box_corners(label_boxes)[:, :4]).clip(-1e5, 1e5):
+        draw.line([*map(tuple, outline), tuple(outline[0])], LABEL_COLOUR, 3)
     _draw_boxes(draw, view.pixels(corners), found, font)
-    _draw_header(draw, view, title or found.name, found, font)
+    _draw_header(draw, view, title or found.name, found, labels, font)
     return picture
 
 
 def save_picture(picture: Image.Image, path: StrPath) -> None:
+    write_atomically(path, encode_picture(picture))
+
+
+def encode_picture(picture: Image.Image) -> bytes:
     content = io.BytesIO()
     picture.save(content, "PNG", compress_level=2)
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
+
+
+def level_scene(
+    cloud: Cloud, found: "Detections", labels: "LidarLabels | None", sensor: Sensor
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The valid points, the detections' boxes and the labels': level, in metres, and from the cloud's origin."""
+    xyz = sensor.level_points(cloud.points)[:, :3]
+    with np.errstate(over="ignore", invalid="ignore"):
+        xyz = xyz[(np.abs(xyz[:, 0]) + np.abs(xyz[:, 1]) + np.abs(xyz[:, 2])) < 1e5]
+    shift = np.pad(cloud.origin, (0, 4))
+    label_boxes = np.empty((0, 7)) if labels is None else labels.boxes
+    return xyz, sensor.level_boxes(found.boxes - shift), sensor.level_boxes(label_boxes - shift)
+
+
+def height_levels(xyz: np.ndarray) -> np.ndarray:
+    """Each point's row of `HEIGHT_PALETTE`, from 1 to 255."""
+    ground = np.percentile(xyz[:: len(xyz) // 5000 | 1, 2], 20) if len(xyz) else 0
+    return np.clip((xyz[:, 2] - ground) * (254 / _HEIGHTS[-1]), 0, 254).astype(np.uint8) + 1
 
 
 def _interesting_extent(xyz: np.ndarray, corners: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -116,16 +158,12 @@ def _draw_points(picture: Image.Image, view: _View, xyz: np.ndarray) -> Image.Im
     columns, rows = np.floor(view.pixels(xyz)).astype(np.intp).T
     width, height = view.size
     shown = (columns >= 0) & (columns < width - 1) & (rows >= _HEADER) & (rows < height - 1)
-    above = xyz[shown, 2] - np.percentile(xyz[:: len(xyz) // 5000 | 1, 2], 20)
-    levels = np.clip(above * (254 / _HEIGHTS[-1]), 0, 254).astype(np.uint8) + 1
     highest = np.zeros((height, width), np.uint8)
-    np.maximum.at(highest.reshape(-1), rows[shown] * width + columns[shown], levels)
+    np.maximum.at(highest.reshape(-1), rows[shown] * width + columns[shown], height_levels(xyz)[shown])
     highest[1:] = np.maximum(highest[1:], highest[:-1])  # dots of 2 x 2 pixels
     highest[:, 1:] = np.maximum(highest[:, 1:], highest[:, :-1])
-    heights = np.linspace(0, _HEIGHTS[-1], 256)
-    palette = np.column_stack([np.interp(heights, _HEIGHTS, channel) for channel in _HEIGHT_COLOURS.T])
     dots = Image.fromarray(highest)
-    dots.putpalette(palette.astype(np.uint8).tobytes())
+    dots.putpalette(HEIGHT_PALETTE.tobytes())
     picture.paste(dots.convert("RGB"), mask=Image.fromarray(highest > 0))
     return picture
 
@@ -165,11 +203,14 @@ def _faint(colour: Colour) -> Colour:
     return red, green, blue
 
 
-def _draw_header(draw: ImageDraw.ImageDraw, view: _View, title: str, found: "Detections", font: Font) -> None:
+def _draw_header(
+    draw: ImageDraw.ImageDraw, view: _View, title: str, found: "Detections", labels: "LidarLabels | None", font: Font
+) -> None:
     draw.rectangle((0, 0, view.size[0], _HEADER - 1), (26, 31, 41))
     left = 12.0
-    entries = [(" ".join(title.split())[-60:], TEXT)] if title else []
+    entries = [(" ".join(title.encode(errors="replace").decode().split())[-60:], TEXT)] if title else []
     entries += [(f"{name} {count}", class_colour(name)) for name, count in Counter(found.names.tolist()).most_common()]
+    entries += [] if labels is None else [(f"labels {len(labels.boxes)}", LABEL_COLOUR)]
     for text, colour in entries:
         draw.text((left, _HEADER / 2), text, colour, font, anchor="lm")
         left += draw.textlength(text, font) + 22

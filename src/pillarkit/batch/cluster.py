@@ -1,0 +1,116 @@
+"""The same task on Ray Data. Workers read and detect; their results come back, so that one process writes them all."""
+
+import dataclasses
+import importlib
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pillarkit._checks import import_extra
+from pillarkit.batch.task import Part, Result, Task
+from pillarkit.detect import Detector
+from pillarkit.io.bags import Recording
+
+_MOST_SCANS = 64  # that a worker takes at a time, and that are done again if it dies
+_LEAST_ROUNDS = 4  # for each worker, so that they finish together
+
+
+def run_on_ray(address: str, detector: Detector, task: Task, parts: list[Part]) -> Iterator[Result]:
+    """Results in order. Each worker keeps one detector, on one core unless the detector was given its threads."""
+    ray = import_extra("ray", "ray", "--ray")
+    for module in ("pyarrow", "pandas", "fsspec"):
+        import_extra(module, "ray", "--ray")
+    importlib.import_module("ray.data")
+    if connecting := not ray.is_initialized():
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        ray.init(address, logging_level="ERROR", log_to_driver=False)
+    try:
+        yield from _run(ray, detector, task, parts)
+    except ray.exceptions.RayError as error:
+        raise OSError(f"Ray at {address} could not finish the job: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        if connecting:
+            ray.shutdown()
+
+
+def _run(ray: Any, detector: Detector, task: Task, parts: list[Part]) -> Iterator[Result]:
+    rebuild, (model,) = detector.__reduce__()
+    threads, cores = rebuild.keywords["threads"] or 1, int(ray.cluster_resources().get("CPU", 0))
+    if cores < threads:
+        raise ValueError(f"a worker needs {threads} cores, but the Ray cluster has {cores}")
+    scans = sum(len(part.indices or [0]) for part in parts)
+    size = int(np.clip(scans * threads // (cores * _LEAST_ROUNDS), 1, _MOST_SCANS))
+
+    # Workers have their own working folders.
+    given = {part.path.absolute(): part.path for part in parts}
+    parts = [part._replace(path=part.path.absolute()) for part in parts]
+    task = dataclasses.replace(
+        task, calib=task.calib and task.calib.absolute(), labels=task.labels and task.labels.absolute()
+    )
+    split = ray.remote(split_recording)
+    pieces = [split.remote(part, size) if part.indices else None for part in parts]
+    shares = _share_out(
+        (each for part, piece in zip(parts, pieces, strict=True) for each in (ray.get(piece) if piece else [part])),
+        size,
+    )
+
+    items = ray.data.from_items([{"parts": pickle.dumps(share)} for share in shares], override_num_blocks=len(shares))
+    _configure(items.context)
+    results = items.map(
+        _Worker,
+        fn_constructor_args=(pickle.dumps((rebuild, model)), threads, task),
+        compute=ray.data.ActorPoolStrategy(size=min(cores // threads, len(shares))),
+        num_cpus=threads,
+    )
+    for row in results.iter_rows():
+        for result in pickle.loads(row["results"]):
+            path, result.path = result.path, given[result.path]
+            result.error = result.error and result.error.replace(str(path), str(result.path), 1)
+            yield result
+
+
+def _configure(context: Any) -> None:
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+
+
+def split_recording(part: Part, size: int) -> list[Part]:
+    """Runs of about `size` scans, each with the time that a reader can seek to."""
+    try:
+        with Recording(part.path) as recording:
+            logged = np.array([message.logged for message in recording.messages(recording.choose_topic(part.topic))])
+    except (ValueError, OSError, ModuleNotFoundError):
+        return [part]  # its worker does what can be done, and reports the fault
+    # A time picks out a message only if all before it are earlier, and none after it is.
+    seekable = logged == np.minimum.accumulate(logged[::-1])[::-1]
+    seekable[1:] &= logged[1:] > np.maximum.accumulate(logged)[:-1]
+    runs: list[list[int]] = []
+    for index in part.indices or ():
+        if not runs or (len(runs[-1]) >= size and seekable[index]):
+            runs.append([])
+        runs[-1].append(index)
+    return [part._replace(indices=run, logged_from=int(logged[run[0]]) if seekable[run[0]] else None) for run in runs]
+
+
+def _share_out(parts: Iterator[Part], size: int) -> list[list[Part]]:
+    shares: list[list[Part]] = []
+    scans = size
+    for part in parts:
+        if scans >= size:
+            shares.append([])
+            scans = 0
+        shares[-1].append(part)
+        scans += len(part.indices or [0])
+    return shares
+
+
+class _Worker:
+    def __init__(self, detector: bytes, threads: int, task: Task) -> None:
+        rebuild, model = pickle.loads(detector)
+        self._detector, self._task = rebuild(model, threads=threads), task
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
+        return {"results": pickle.dumps(list(self._task.run(self._detector, pickle.loads(row["parts"]))))}

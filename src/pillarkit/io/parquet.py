@@ -1,0 +1,41 @@
+"""The detections of many scans as one Parquet table."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pillarkit._files import StrPath, open_atomically
+from pillarkit.io.results import BOX_COLUMNS, FORMAT_VERSION
+
+_GROUP_ROWS = 2**15
+_SCHEMA = pa.schema(
+    {"scan": pa.string(), "source": pa.string(), "time": pa.float64(), "time_ns": pa.int64(), "frame_id": pa.string()}
+    | {"class": pa.string()}
+    | dict.fromkeys(("score", *BOX_COLUMNS), pa.float64()),
+    metadata={"pillarkit.format": str(FORMAT_VERSION)},
+)
+
+
+def write_table(path: StrPath, scans: Iterable[tuple[str, dict[str, Any]]]) -> None:
+    """A row for each detection. A scan is its input's path and the record that `results.to_json` makes."""
+    with open_atomically(path) as file, pq.ParquetWriter(file, _SCHEMA) as writer:
+        rows: list[tuple[Any, ...]] = []
+        for source, record in scans:
+            scan = (_as_utf8(record["scan"]), _as_utf8(source), record["time"], record["time_ns"], record["frame_id"])
+            rows += [(*scan, found["class"], found["score"], *found["box"]) for found in record["detections"]]
+            if len(rows) >= _GROUP_ROWS:
+                _write_group(writer, rows)
+                rows = []
+        if rows:
+            _write_group(writer, rows)
+
+
+def _write_group(writer: Any, rows: list[tuple[Any, ...]]) -> None:
+    writer.write_table(pa.table(list(zip(*rows, strict=True)), _SCHEMA))
+
+
+def _as_utf8(name: str) -> str:
+    """File names need not be."""
+    return name.encode(errors="replace").decode()
