@@ -11,6 +11,7 @@ from pathlib import Path
 from pillarkit._checks import check_int
 from pillarkit._cloud import Cloud
 from pillarkit._files import StrPath
+from pillarkit.io import scans
 from pillarkit.io._binary import BoundedFile
 from pillarkit.io.bags import Recording
 from pillarkit.io.scans import RECORDING_SUFFIXES, SUFFIXES, read_scan, split_name
@@ -36,9 +37,7 @@ def read(path: StrPath, *, columns: int | None = None, topic: str | None = None,
         check_columns(columns)
     if index is None and split_name(path)[1] not in RECORDING_SUFFIXES:
         try:
-            return read_scan(path, columns)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            return scans.read(path, columns)
         except OSError:
             if not (Path(path).is_dir() or _is_pattern(path)):
                 raise
@@ -50,8 +49,8 @@ def read(path: StrPath, *, columns: int | None = None, topic: str | None = None,
                 logging.getLogger("pillarkit").warning(
                     "%s holds several scans, and read gives the first; use frames for all or index= for one.", path
                 )
-            with contextlib.closing(_read_all([each], columns, topic, wanted - passed)) as scans:
-                return next(scans)
+            with contextlib.closing(_read_all([each], columns, topic, wanted - passed)) as clouds:
+                return next(clouds)
         passed += count
     raise ValueError(f"{path}: index must be below {passed:,}, its count of scans, got {index}")
 
@@ -97,7 +96,7 @@ def is_recording(path: Path) -> bool:
 
 
 def input_name(path: Path) -> str:
-    return path.resolve().name if path.is_dir() else split_name(path)[0]
+    return path.resolve().name if path.is_dir() else scans.scan_name(path)
 
 
 def frame_name(recording: str, index: int) -> str:
