@@ -40,6 +40,7 @@ def written(suffix, name, count):
         names=np.array(["=Forklift", "traffic cone"])[:count],
         dropped=SimpleNamespace(_asdict=dict),
         **{"name": name, "time": None, "points": 9, "pillars": 2, "notes": (), "timings": {}},
+        **{"time_ns": None, "frame_id": "", "tilt": None},
     )
     return results.to_csv(found) if suffix == ".csv" else results.to_json(found)
 

@@ -12,6 +12,7 @@ from pillarkit.cli.demo import demo
 from pillarkit.cli.detect import detect
 from pillarkit.cli.evaluate import evaluate
 from pillarkit.cli.import_ import import_
+from pillarkit.cli.inspect import inspect
 from pillarkit.cli.train import train
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(detect)
+app.command()(inspect)
 app.command("import")(import_)
 app.command("eval")(evaluate)
 app.command()(train)

@@ -86,7 +86,7 @@ def fit_scan(points: Points, description: Description, sensor: Sensor, position:
     elif trained is not None and len(values) >= _LEAST_SCAN:
         notes.append(
             f"No level ground was found, so the sensor was taken to be {-trained:.2f} m above it, as in training. If "
-            "not, give Sensor(height=...) or --height; `pillarkit inspect` shows whether it is tilted."
+            "not, give Sensor(height=...) or --height, and for a tilted sensor rpy_degrees or --rpy-degrees."
         )
     if shift:
         values, origin = values.copy(), origin + sensor.rotation[2] * (shift / METRES[sensor.units])

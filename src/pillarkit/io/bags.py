@@ -93,6 +93,10 @@ class _BoundedPath(type(Path())):  # type: ignore[misc]
     def open(self, mode: str = "r", *arguments: Any, **options: Any) -> Any:
         return BoundedFile(self) if mode == "rb" else super().open(mode, *arguments, **options)
 
+    def __format__(self, _: str) -> str:
+        """rosbags puts the path in an SQLite URI as it is."""
+        return str(self).replace("%", "%25").replace("?", "%3F").replace("#", "%23")
+
 
 def _open_bag(path: Path, stack: contextlib.ExitStack) -> tuple[Topics, _Reader]:
     from rosbags import rosbag1, rosbag2

@@ -61,7 +61,7 @@ def _convert(message: Any) -> Cloud:
     data = np.array(data, np.uint8) if isinstance(data, list) else np.frombuffer(data, np.uint8)
     row = width * record.itemsize
     # Some drivers leave row_step at 0, or give it for the whole cloud.
-    padded = row_step > row and len(data) == height * row_step
+    padded = height > 1 and row_step > row and len(data) == height * row_step
     if not padded and not 0 <= len(data) - height * row < record.itemsize:
         raise ValueError(
             f"a PointCloud2 of {width:,} x {height:,} points must have {height * row:,} bytes of data, "

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 BOX_COLUMNS = ("x", "y", "z", "dx", "dy", "dz", "yaw")
-CSV_HEADER = ",".join(("scan", "time", "class", "score", *BOX_COLUMNS, "frame_id")) + "\n"
+CSV_HEADER = ",".join(("scan", "time", "class", "score", *BOX_COLUMNS)) + "\n"
 
 
 def _rows(found: "Detections") -> list[tuple[str, float, list[float]]]:
@@ -42,8 +42,7 @@ def to_json(found: "Detections", *, timings: bool = True) -> str:
 def to_csv(found: "Detections") -> str:
     """The rows that follow `CSV_HEADER`."""
     text = io.StringIO()
-    scan, frame_id = _as_text(found.name), _as_text(found.frame_id)
-    rows = ((scan, found.time, _as_text(name), score, *box, frame_id) for name, score, box in _rows(found))
+    rows = ((_as_text(found.name), found.time, _as_text(name), score, *box) for name, score, box in _rows(found))
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 

@@ -30,6 +30,7 @@ class _Table:
     separator: str | None  # None is any run of spaces
     first_line: int = 0
     width: int = 0
+    count: int | None = None
     header: list[str] | None = None
     columns: dict[str, int] = dataclasses.field(default_factory=dict)  # those with numbers, by name
     decimal_marks: set[str] = dataclasses.field(default_factory=set)
@@ -49,6 +50,8 @@ def read_table(file: BoundedFile) -> Cloud:
         blocks.append(_parse_block(table, lines, line))
         line += len(lines)
     values = np.concatenate(blocks)
+    if table.count not in (None, len(values)):
+        raise ValueError(f"the line below the header promises {table.count:,} points, but {len(values):,} follow it")
     cloud = from_columns(dict(zip(table.columns, values.T, strict=True)))
     if table.header is not None:
         return cloud
@@ -110,6 +113,14 @@ def _find_table(head: list[str]) -> _Table:
     return table
 
 
+def _numbers_columns(cells: list[str], below: list[str]) -> bool:
+    """Whether this is the header that pandas gives unnamed columns: 0, 1, 2 above floats, or beside an index."""
+    numbers = cells[1:] if cells[:1] == [""] else cells
+    if len(numbers) < 3 or numbers != list(map(str, range(len(numbers)))) or not below:
+        return False
+    return below[0].startswith("0") if numbers is not cells else below[0].count(".") == len(numbers)
+
+
 def _find_start(table: _Table, head: list[str]) -> None:
     above: list[str] = []
     for number, line in enumerate(head):
@@ -119,8 +130,10 @@ def _find_start(table: _Table, head: list[str]) -> None:
         numbers = sum(_number(cell) is not None for cell in filled)
         if not numbers and set(AXES) <= set(_names(cells)):
             table.header = cells
-        elif len(filled) >= 3 and filled == list(map(str, range(len(filled)))) and not cells[0] and not table.header:
-            table.header = [*[""] * cells.index("0"), *(*AXES, "intensity", *filled[4:])[: len(filled)]]  # by pandas
+        elif not table.header and _numbers_columns(cells, head[number + 1 : number + 2]):
+            table.header = [*[""] * cells.index("0"), *(*AXES, "intensity", *filled[4:])[: len(filled)]]
+        elif table.header and len(cells) == 1 and cells[0].isdecimal():  # as CloudCompare may write
+            table.count = int(cells[0])
         elif comment:
             continue
         elif numbers and (table.header or (numbers >= 2 and len(filled) >= 3 and 2 * numbers > len(filled))):
@@ -131,6 +144,12 @@ def _find_start(table: _Table, head: list[str]) -> None:
     else:
         raise ValueError(f"expected rows of x, y and z, found none in the first {len(head):,} lines")
 
+    _choose_columns(table, cells, above)
+
+
+def _choose_columns(table: _Table, cells: list[str], above: list[str]) -> None:
+    """`cells` are the first point's, and `above` those of the last title."""
+    filled = [cell for cell in cells if cell]
     if table.header is None:
         if len(above) == len(filled) and table.separator:
             raise ValueError(f"expected columns named x, y and z, got {', '.join(above)[:200]!r}; rename them")
@@ -143,7 +162,7 @@ def _find_start(table: _Table, head: list[str]) -> None:
         if table.separator is None:  # units stand apart there, as in `x [m]`
             names = [name for name in names if name]
         if any(names[len(cells) :]) or any(cells[len(names) :]):
-            raise ValueError(f"line {number + 1} has {len(cells)} cells, but the header has {len(names)}")
+            raise ValueError(f"line {table.first_line + 1} has {len(cells)} cells, but the header has {len(names)}")
     for index, (name, cell) in enumerate(zip(names, cells, strict=False)):
         blank = cell.lower() in _MISSING and (table.header is not None or any(cells[index:]))
         if name in AXES and name in table.columns:

@@ -1,0 +1,161 @@
+"""`pillarkit inspect`."""
+
+import dataclasses
+import json
+import math
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pillarkit.cli import options, sensor_options
+from pillarkit.cli.console import print_table, printable
+
+if TYPE_CHECKING:
+    from pillarkit import Cloud, Model
+    from pillarkit.detect.inspection import Inspection
+
+
+def inspect(
+    source: Annotated[Path, typer.Argument(help="A scan, a recording, a folder or a model file.", metavar="INPUT")],
+    model: options.ModelFile = None,
+    index: Annotated[int, typer.Option(help="Which scan of a recording or a folder.", min=0)] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each scan or model.")] = False,
+    point_range: options.PointRange = None,
+    topic: sensor_options.Topic = None,
+    height: sensor_options.Height = None,
+    axes: sensor_options.Axes = "flu",
+    rpy_degrees: sensor_options.Rpy = None,
+    units: sensor_options.Units = "m",
+    intensity_max: sensor_options.IntensityMax = None,
+    intensity_fill: sensor_options.IntensityFill = None,
+    origin: sensor_options.Origin = None,
+    columns: sensor_options.Columns = None,
+) -> None:
+    """Show what a scan holds and what to do where it does not suit the model, or describe a model file.
+
+    pillarkit inspect drive.mcap
+
+    pillarkit inspect scan.pcd --model model.onnx
+    """
+    if source.suffix.lower() == ".onnx":
+        _print_model(source, as_json)
+        return
+    sensor = sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill)
+    scans = list(_read_samples(source, index, topic, columns, quiet=as_json))
+
+    from pillarkit.detect.inspection import inspect_scan
+    from pillarkit.model import BUNDLED_MODEL, Model
+
+    loaded = Model.load(model or BUNDLED_MODEL)
+    if limits := options.parse_numbers("--range", point_range):
+        loaded = loaded.with_range(limits)
+    for chosen, cloud in scans:
+        facts = inspect_scan(cloud, loaded.description, sensor, options.parse_numbers("--origin", origin))
+        if as_json:
+            about = {"scan": cloud.name, "topic": chosen, "time": cloud.time, "frame_id": cloud.frame_id}
+            print(json.dumps(about | dataclasses.asdict(facts)))
+        else:
+            _print_scan(f"{cloud.name} on {chosen}" if chosen else cloud.name, cloud, facts, loaded)
+
+
+def _read_samples(
+    source: Path, index: int, topic: str | None, columns: int | None, *, quiet: bool
+) -> Iterator[tuple[str | None, "Cloud"]]:
+    """One scan, or one for each cloud topic of a recording."""
+    from pillarkit.io.bags import Recording
+    from pillarkit.io.sources import is_recording, list_inputs, naming, read
+
+    inputs, topics = list_inputs(source), [topic]
+    if len(inputs) > 1 and not quiet:
+        print(f"{printable(str(source))}: {len(inputs):,} scans or recordings\n")
+    if len(inputs) == 1 and is_recording(inputs[0]):
+        with naming(source), Recording(inputs[0]) as recording:
+            every = topic is None and recording.cloud_topics
+            topics = [*recording.cloud_topics] if every else [recording.choose_topic(topic)]
+            if not quiet:
+                rows = [(name, kind, f"{count:,}") for (name, kind), count in sorted(recording.topics.items())]
+                print(printable(str(source)))
+                print_table(("topic", "type", "messages"), rows, text_columns=2)
+                print("Choose one of its cloud topics for detection with --topic.\n" * (len(topics) > 1))
+    for chosen in topics:
+        yield chosen, read(source, columns=columns, topic=chosen, index=index)
+
+
+def _print_scan(title: str, cloud: "Cloud", facts: "Inspection", model: "Model") -> None:
+    rows = {"points": f"{facts.points:,}" + f", of which {facts.invalid:,} are no return" * bool(facts.invalid)}
+    rows["fields"] = ", ".join(facts.fields)
+    if cloud.time is not None:
+        rows["time"] = f"{cloud.time:.6f}" + f", in the frame {cloud.frame_id}" * bool(cloud.frame_id)
+    if facts.low and facts.high:
+        rows["extent"] = _spans([*facts.low, *facts.high], ".1f")
+        rows["beams"] = "not evident" if facts.beams is None else f"{facts.beams} seen"
+        if facts.elevation:
+            rows["beams"] += "; elevation {:.1f} to {:.1f} degrees".format(*facts.elevation)
+        rows["ground"] = "not found" if facts.height is None else f"at z = {-facts.height:.2f} m"
+        if facts.height is not None and facts.tilt is not None:
+            rows["ground"] += f", {facts.tilt:.1f} degrees from level"
+        if (trained := model.description.sensor.ground_z) is not None:
+            rows["ground"] += f"; the model was trained with it at {trained:.2f} m"
+        rows["intensity"] = "{0:g} to {2:g}, median {1:g}".format(*facts.intensity) if facts.intensity else "none"
+        rows["intensity"] += f", on a scale to {facts.intensity_max or 0:g}" * bool(facts.intensity_max)
+        rows["intensity"] += f"; the model {_intensity_need(model)}"
+        rows["in range"] = f"{facts.in_range:.0%} of the points; {_spans(model.description.grid.point_range, 'g')}"
+    _print_facts(title, rows)
+    width = max(shutil.get_terminal_size((120, 24)).columns, 40)
+    for advice in facts.advice or ["The scan suits the model as it is."]:
+        print(
+            textwrap.fill(printable(advice), width, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
+        )
+    print()
+
+
+def _print_model(path: Path, as_json: bool) -> None:
+    from pillarkit import Model
+
+    model = Model.load(path)
+    description = model.description
+    grid, selection, ground = description.grid, description.selection, description.sensor.ground_z
+    weights = sum(math.prod(tensor.dims) for tensor in model.network.graph.initializer)
+    if as_json:
+        facts: dict[str, Any] = {"classes": description.classes, "point_fields": description.encoder.point_fields}
+        for part in (grid, selection, description.sensor):
+            facts |= part.model_dump(mode="json")
+        print(json.dumps(facts | {"weights": weights, "second_stage": description.refinement is not None}))
+        return
+    columns, rows = grid.cells().shape[:2]
+    _print_facts(
+        str(path),
+        {
+            "classes": ", ".join(description.classes),
+            "fields": ", ".join(description.encoder.point_fields),
+            "range": _spans(grid.point_range, "g"),
+            "pillars": "{:g} x {:g} m".format(*grid.pillar_size)
+            + f", {columns} x {rows}, {grid.max_points} points each",
+            "ground": "not recorded, so no scan is shifted" if ground is None else f"trained at z = {ground:.2f} m",
+            "intensity": _intensity_need(model),
+            "network": f"{weights:,} weights" + ", and a second stage" * (description.refinement is not None),
+            "boxes": f"up to {selection.max_boxes}, scoring from {selection.score_threshold:g}, "
+            f"NMS at {selection.nms_threshold:g}",
+        },
+    )
+
+
+def _intensity_need(model: "Model") -> str:
+    if "intensity" not in model.description.encoder.point_fields:
+        return "needs none"
+    top = model.description.sensor.intensity_max
+    return "needs it, on a scale that it does not record" if top is None else f"takes 0 to {top:g}"
+
+
+def _spans(limits: Any, style: str) -> str:
+    return ", ".join(f"{axis} {limits[at]:{style}} to {limits[at + 3]:{style}}" for at, axis in enumerate("xyz"))
+
+
+def _print_facts(title: str, rows: dict[str, str]) -> None:
+    print(printable(title))
+    for name, text in rows.items():
+        print(f"  {name:<10} {printable(text)}")
