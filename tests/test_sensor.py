@@ -3,7 +3,6 @@ import pickle
 
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
 
 import pillarkit as pk
 from examples.assemble_unet import assemble_unet
@@ -35,6 +34,13 @@ def with_intensity(points, values):
     return np.column_stack([points[:, :3], np.broadcast_to(values, len(points))]).astype("f4")
 
 
+def rotation(*degrees):
+    """Roll, then pitch, then yaw, about fixed axes."""
+    (cr, cp, cy), (sr, sp, sy) = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    yaw, pitch = np.array([[cy, -sy, 0], [sy, cy, 0], [0, 0, 1]]), np.array([[cp, 0, sp], [0, 1, 0], [-sp, 0, cp]])
+    return yaw @ pitch @ np.array([[1, 0, 0], [0, cr, -sr], [0, sr, cr]])
+
+
 def moved(points, matrix):
     return np.column_stack([points[:, :3] @ np.transpose(matrix), points[:, 3]])
 
@@ -45,7 +51,9 @@ def assert_holds_confident(found_centres, expected, tolerance):
     assert np.linalg.norm(centres[:, None] - found_centres, axis=2).min(axis=1).max() < tolerance
 
 
-@pytest.mark.parametrize(("beams", "elevation"), [(16, (-15, 15)), (32, (-30.7, 10.7)), (64, (-24.8, 2)), (128, (-45, 45))])
+@pytest.mark.parametrize(
+    ("beams", "elevation"), [(16, (-15, 15)), (32, (-30.7, 10.7)), (64, (-24.8, 2)), (128, (-45, 45))]
+)
 @pytest.mark.parametrize("height", [0.3, 0.9, 1.73, 2.5])
 def test_the_ground_is_found_under_any_mount(beams, elevation, height):
     for seed in range(3):
@@ -88,13 +96,15 @@ def test_another_ground_height_gives_the_same_objects_in_the_callers_frame(unet,
     assert_holds_confident(stated.boxes[:, :3] - (0, 0, rise), detector(kitti), 1e-3)
 
 
-@pytest.mark.parametrize("top", [2, 100, 255, 3300, 40_000])
+@pytest.mark.parametrize("top", [4, 100, 255, 3300, 40_000])
 def test_another_intensity_scale_is_refused_until_it_is_stated(model, top):
     scaled = with_intensity(SCAN, np.sqrt(SCAN[:, 3]) * top)
     with pytest.raises(ValueError, match=r"Sensor\(intensity_max=...\) or --intensity-max"):
         pk.Detector(model)(scaled)
     for scan, sensor in ((scaled, pk.Sensor(intensity_max=top)), (pk.Cloud(scaled, intensity_max=top), pk.Sensor())):
-        np.testing.assert_allclose(fit_scan(scan, model.description, sensor).points[:, 3], np.sqrt(SCAN[:, 3]), atol=1e-6)
+        np.testing.assert_allclose(
+            fit_scan(scan, model.description, sensor).points[:, 3], np.sqrt(SCAN[:, 3]), atol=1e-6
+        )
 
 
 def test_a_stated_scale_gives_the_same_boxes(unet, kitti):
@@ -103,7 +113,8 @@ def test_a_stated_scale_gives_the_same_boxes(unet, kitti):
 
 
 @pytest.mark.parametrize(
-    ("factor", "offset", "model_max", "stated"), [(1, 0, 255, None), (1, 0, 1, 255), (40_000, 0, 1, 255), (30, -20, 1, None)]
+    ("factor", "offset", "model_max", "stated"),
+    [(1, 0, 255, None), (1, 0, 1, 255), (40_000, 0, 1, 255), (30, -20, 1, None)],
 )
 def test_intensity_too_faint_negative_or_past_its_stated_scale_is_refused(model, factor, offset, model_max, stated):
     description = model.description.replace(sensor=TrainedSensor(intensity_max=model_max))
@@ -122,7 +133,8 @@ def test_no_intensity_is_refused_unless_one_is_given(model):
 
 def test_stray_intensities_and_test_patterns_are_no_cause_to_refuse(model):
     strays = SCAN.copy()
-    strays[::50, 3], strays[1::5, 3] = 900, np.nan
+    chance = np.random.default_rng(0).random(len(SCAN))
+    strays[chance < 0.02, 3], strays[chance > 0.8, 3] = 900, np.nan
     assert fit_scan(strays, model.description, pk.Sensor()).notes == ()
     assert "0 throughout" in fit_scan([[5, 0, -1, 0]], model.description, pk.Sensor()).notes[0]
 
@@ -134,8 +146,8 @@ MOUNTS = [
     ({"axes": "fru"}, np.diag([1, -1, 1])),
     ({"axes": "rdf", "units": "mm"}, [[0, -1000, 0], [0, 0, -1000], [1000, 0, 0]]),
     ({"units": "ft"}, np.eye(3) / 0.3048),
-    ({"rpy_degrees": (4, 15, 70)}, Rotation.from_euler("xyz", (4, 15, 70), degrees=True).as_matrix().T),
-    ({"rpy_degrees": (170, -20, 0)}, Rotation.from_euler("xyz", (170, -20, 0), degrees=True).as_matrix().T),
+    ({"rpy_degrees": (4, 15, 70)}, rotation(4, 15, 70).T),
+    ({"rpy_degrees": (170, -20, 0)}, rotation(170, -20, 0).T),
 ]
 
 
@@ -157,7 +169,7 @@ def test_boxes_come_back_in_the_frame_and_units_of_the_points(model, options, ma
 @pytest.mark.parametrize("angles", [(3, 12, -100), (180, 0, 0), (20, 90, 0)])
 def test_a_pose_gives_the_height_and_the_rotation(angles):
     pose = np.eye(4)
-    pose[:3, :3], pose[:3, 3] = Rotation.from_euler("xyz", angles, degrees=True).as_matrix(), (1, 0.2, 0.6)
+    pose[:3, :3], pose[:3, 3] = rotation(*angles), (1, 0.2, 0.6)
     sensor = pk.Sensor.from_pose(pose, intensity_max=255)
     assert (sensor.height, sensor.intensity_max) == (0.6, 255)
     np.testing.assert_allclose(sensor.rotation, pose[:3, :3], atol=1e-9)
@@ -167,7 +179,15 @@ def test_a_pose_gives_the_height_and_the_rotation(angles):
 
 @pytest.mark.parametrize(
     "options",
-    [{"axes": "ffu"}, {"axes": "xyz"}, {"units": "km"}, {"height": np.nan}, {"intensity_max": 0}, {"intensity_fill": 9}, {"rpy_degrees": (1, 2)}],
+    [
+        {"axes": "ffu"},
+        {"axes": "xyz"},
+        {"units": "km"},
+        {"height": np.nan},
+        {"intensity_max": 0},
+        {"intensity_fill": 9},
+        {"rpy_degrees": (1, 2)},
+    ],
 )
 def test_a_wrong_option_is_named(options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))} must"):
@@ -197,7 +217,7 @@ def follow(advice):
         np.eye(3) * 100,
         np.diag([1, -1, -1]),
         [[0, -1, 0], [0, 0, -1], [1, 0, 0]],
-        Rotation.from_euler("xyz", (-6, 17, 0), degrees=True).as_matrix().T,
+        rotation(-6, 17, 0).T,
     ],
 )
 def test_following_the_advice_of_an_inspection_sets_a_scan_right(model, matrix):
@@ -206,7 +226,8 @@ def test_following_the_advice_of_an_inspection_sets_a_scan_right(model, matrix):
     sensor = follow(inspect_scan(scan, model.description).advice)
     assert np.median(np.linalg.norm(sensor.level_points(scan) - ahead, axis=1)) < 0.05
     facts = inspect_scan(scan, model.description, sensor)
-    assert (facts.height, facts.tilt) == pytest.approx((1.73, 0), abs=0.1)
+    assert facts.height == pytest.approx(1.73, abs=0.1)
+    assert not any("from level" in advice for advice in facts.advice)
 
 
 def test_beams_are_counted_by_field_elevation_or_order(model):

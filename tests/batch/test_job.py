@@ -38,12 +38,17 @@ def test_results_are_the_detectors_and_keep_stamps_and_frames(detector, tmp_path
     assert names == ["000000", "000001", "drive_000000", "drive_000001"]
     for seed, name in enumerate(names):
         record = json.loads((tmp_path / f"out/{name}.json").read_text())
-        np.testing.assert_allclose([each["box"] for each in record["detections"]], detector(scan(seed)).boxes, atol=1e-4)
+        np.testing.assert_allclose(
+            [each["box"] for each in record["detections"]], detector(scan(seed)).boxes, atol=1e-4
+        )
     assert (record["time_ns"], record["frame_id"]) == (writers.START_NS + 10**8, "lidar_top")
 
 
 def test_only_what_is_missing_damaged_or_changed_is_done_again(detector, tmp_path):
-    inputs, out = [write_scans(tmp_path / "scans", range(4)), write_drive(tmp_path / "drive", range(4))], tmp_path / "out"
+    inputs, out = (
+        [write_scans(tmp_path / "scans", range(4)), write_drive(tmp_path / "drive", range(4))],
+        tmp_path / "out",
+    )
     run(detector, inputs, out)
     whole = contents(out)
     assert run(detector, inputs, out) == []
@@ -58,7 +63,9 @@ def test_only_what_is_missing_damaged_or_changed_is_done_again(detector, tmp_pat
     assert run(pk.Detector(small_model(), threads=1), inputs, out) == []
 
 
-@pytest.mark.parametrize("options", [{"model": 1}, {"score_threshold": 0.11}, {"max_pillars": 50}, {"sensor": pk.Sensor(height=1)}])
+@pytest.mark.parametrize(
+    "options", [{"model": 1}, {"score_threshold": 0.11}, {"max_pillars": 50}, {"sensor": pk.Sensor(height=1)}]
+)
 def test_another_models_results_are_never_taken_for_its_own(detector, tmp_path, options):
     scans, out = write_scans(tmp_path / "scans", range(2)), tmp_path / "out"
     other = pk.Detector(**options | {"model": small_model(options.get("model", 0))})
@@ -93,9 +100,18 @@ def test_bad_inputs_are_reported_in_their_turn_and_tried_again(detector, tmp_pat
     (scans / "000001.bin").write_bytes(scan(1).tobytes()[:-6])
     (scan(0) * np.float32([1, 1, 1, 255])).tofile(scans / "000003.bin")
     (scans / "cut.bag").write_bytes(b"#ROSBAG V2.0\n")
-    writers.recording("mcap", scans / "drive", [writers.as_records(scan(0)), b"\0\1\0\0junk", writers.as_records(scan(1))])
+    writers.recording(
+        "mcap", scans / "drive", [writers.as_records(scan(0)), b"\0\1\0\0junk", writers.as_records(scan(1))]
+    )
     outcomes = run(detector, [scans, tmp_path / "absent.pcd"], tmp_path / "out")
-    expected = ["cut.bag: expected", "000000", "000001.bin: expected whole", "000002", "--intensity-max", "drive_000000"]
+    expected = [
+        "cut.bag: expected",
+        "000000",
+        "000001.bin: expected whole",
+        "000002",
+        "--intensity-max",
+        "drive_000000",
+    ]
     expected += ["drive.mcap, scan 1: expected a PointCloud2", "drive_000002", "absent.pcd: No such file"]
     assert all(part in outcome for part, outcome in zip(expected, outcomes, strict=True))
     assert len(run(detector, scans, tmp_path / "out")) == 4
@@ -107,7 +123,10 @@ def test_inputs_of_one_name_keep_apart_within_a_run_and_across_runs(detector, tm
     assert run(detector, first, out) + run(detector, second, out) == ["000000", "000001", "b/000000"]
     assert run(detector, [second, first], out) == []
     drive = write_drive(tmp_path / "drive", [0], topics=("/front", "/rear/points"))
-    assert [run(detector, drive, out, topic=topic) for topic in ("front", "rear/points")] == [["drive_000000"], ["drive_rear_points_000000"]]
+    assert [run(detector, drive, out, topic=topic) for topic in ("front", "rear/points")] == [
+        ["drive_000000"],
+        ["drive_rear_points_000000"],
+    ]
 
 
 def test_names_differ_whatever_the_case_the_suffix_or_a_recordings_numbers():
@@ -134,7 +153,11 @@ def test_one_parquet_table_holds_resumed_and_new_scans(detector, tmp_path, out, 
     rows = pq.read_table(tmp_path / table).to_pydict()
     boxes = np.concatenate([detector(scan(seed)).boxes for seed in range(3)])
     np.testing.assert_allclose([rows[name] for name in ("x", "y", "z", "dx", "dy", "dz", "yaw")], boxes.T, atol=1e-4)
-    assert [rows[name][0] for name in ("scan", "time_ns", "frame_id")] == ["drive_000000", writers.START_NS, "lidar_top"]
+    assert [rows[name][0] for name in ("scan", "time_ns", "frame_id")] == [
+        "drive_000000",
+        writers.START_NS,
+        "lidar_top",
+    ]
     assert (rows["source"][-1], rows["time"][-1]) == (str(tmp_path / "scans/000000.bin"), None)
 
 
@@ -159,5 +182,8 @@ def test_a_recording_splits_into_runs_that_together_are_the_whole(tmp_path, kind
     with Recording(path) as recording:
         whole = list(recording.messages("/points"))
         for part in parts:
-            assert list(recording.messages("/points", first=part.indices[0], logged_from=part.logged_from)) == whole[part.indices[0] :]
+            assert (
+                list(recording.messages("/points", first=part.indices[0], logged_from=part.logged_from))
+                == whole[part.indices[0] :]
+            )
     assert [index for part in parts for index in part.indices] == list(range(10))

@@ -43,7 +43,7 @@ def expected_points(path):
     if path.suffix == ".bin":
         return np.fromfile(path, "f4").reshape(-1, {"nuscenes": 5, "waymo": 6}.get(path.parent.name, 4))
     header = path.read_text().startswith("x")
-    return np.loadtxt(path, delimiter="," if path.suffix == ".csv" else None, skiprows=header, usecols=range(4))
+    return np.loadtxt(path, delimiter="," if path.suffix == ".csv" else None, skiprows=int(header), usecols=range(4))
 
 
 def test_every_file_reads_right_or_is_refused_with_the_cause(shared):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -258,7 +259,16 @@ def _choose_outputs(out: StrPath | None, format: str | None) -> tuple[Path | Non
 def _digest_options(detector: Detector, task: Task) -> str:
     rebuild, (model,) = detector.__reduce__()  # all that makes this detector what it is
     options = {name: value for name, value in rebuild.keywords.items() if name != "threads"}
+    # Nothing tells whether a user's own runtime is the one of an earlier run.
+    options["backend"] = detector.backend if isinstance(options["backend"], str) else secrets.token_hex()
+    options["network"] = options["network"] and hashlib.sha256(Path(options["network"]).read_bytes()).hexdigest()
     digest = hashlib.sha256(model.network.SerializeToString(deterministic=True))
-    settings = (pillarkit.__version__, options, task.format == "kitti", task.origin, task.columns)
+    settings = (
+        pillarkit.__version__,
+        {name: value for name, value in options.items() if value},
+        task.format == "kitti",
+        task.origin,
+        task.columns,
+    )
     digest.update(ascii(settings).encode() + model.description.model_dump_json().encode())
     return digest.hexdigest()

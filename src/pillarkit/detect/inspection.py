@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from pillarkit._cloud import Points
 from pillarkit._cpu.voxelize import LARGEST_VALUE
+from pillarkit._features import AXES
 from pillarkit._sensor import DIRECTIONS, METRES, Sensor
 from pillarkit.detect.sensor import LEAST_IN_RANGE, centre_cloud, estimate_ground, fit_scan
 from pillarkit.model import Description
@@ -64,25 +65,23 @@ def inspect_scan(
     advice = [] if on_map else _check_scale(level[:, :3], sensor)
     ground, normal = estimate_ground(level), None if advice else _find_ground_normal(level[:, :3])
     tilt = None if normal is None else math.degrees(math.acos(min(normal[2], 1)))
-    # Where a level ground was seen, a larger plane is a wall.
-    if normal is not None and tilt is not None and tilt >= _LEAST_TILT and (ground is None or tilt < 30):
+    # Where a level ground was seen below, a larger plane is a wall or a ceiling.
+    if normal is not None and tilt is not None and tilt >= _LEAST_TILT and (ground is None or ground > 0 or tilt < 30):
         advice.append(_advise_mount(normal, tilt, level[:, :3], sensor))
     elif tilt is not None and tilt >= 30:
         tilt = None
 
-    shift = cloud.origin
     try:
-        fitted = fit_scan(points, description, sensor, origin)
-        shift = fitted.origin
-        advice += fitted.notes
+        fit_scan(points, description, sensor, origin)
     except ValueError as error:
         advice.append(f"Detection will refuse it: {error}.{_suggest_scale(valid, fields)}")
-        if (trained := description.sensor.ground_z) is not None and (ground is not None or sensor.height is not None):
-            drop = (ground or 0.0) if sensor.height is None else -sensor.height
-            shift = cloud.origin + sensor.rotation[2] * (drop - trained) / METRES[sensor.units]
+        geometry_only = description.encoder.model_copy(update={"point_fields": AXES})
+        description = description.model_copy(update={"encoder": geometry_only})
+    fitted = fit_scan(points, description, sensor, origin)
+    advice += fitted.notes
     if sensor.height is not None and ground is not None and not on_map and abs(sensor.height + ground) > 0.3:
         advice.append(f"The height is given as {sensor.height:g} m, but the ground is {-ground:.2f} m down; check it.")
-    seen = level[:, :3] - sensor.rotation @ (shift - cloud.origin) * METRES[sensor.units]
+    seen = level[:, :3] - sensor.rotation @ (fitted.origin - cloud.origin) * METRES[sensor.units]
     in_range, range_advice = _check_range(seen, description, on_map)
 
     elevations = np.degrees(np.arctan2(valid[:, 2], np.hypot(valid[:, 0], valid[:, 1])))

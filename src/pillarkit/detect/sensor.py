@@ -82,6 +82,8 @@ def fit_scan(points: Points, description: Description, sensor: Sensor, position:
             notes.append(
                 f"The ground is at z = {found:.2f} m and the model was trained with it at {trained:.2f} m, so the "
                 "scan was shifted for detection. Boxes are in the scan's own frame."
+                + " If the sensor is upside down, give Sensor(axes='frd') or --axes frd."
+                * (found > GROUND_TOLERANCE)
             )
     elif trained is not None and len(values) >= _LEAST_SCAN:
         notes.append(
