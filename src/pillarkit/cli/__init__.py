@@ -11,6 +11,7 @@ from pillarkit.cli.console import USER_ERRORS, print_error
 from pillarkit.cli.demo import demo
 from pillarkit.cli.detect import detect
 from pillarkit.cli.evaluate import evaluate
+from pillarkit.cli.export import export
 from pillarkit.cli.import_ import import_
 from pillarkit.cli.inspect import inspect
 from pillarkit.cli.train import train
@@ -25,6 +26,7 @@ app.command()(demo)
 app.command()(detect)
 app.command()(inspect)
 app.command("import")(import_)
+app.command()(export)
 app.command("eval")(evaluate)
 app.command()(train)
 app.command()(bench)

@@ -123,11 +123,10 @@ def trained_sensor(kitti_dataset: bool, head: Head) -> TrainedSensor:
 def _turn_to_lidar_angles(network: onnx.ModelProto, head: Head) -> tuple[onnx.ModelProto, Head]:
     """(dx, dy) is (l, w), and yaw is ``-rotation_y - pi / 2``. The box head is linear, so its weights can say so."""
     editor = GraphEditor(network)
-    node = editor.producer(head.box_output)
-    if node is None or (weights := editor.weights(node)) is None or editor.readers()[head.box_output] > 1:
+    if (node := editor.convolution_making(head.box_output)) is None:
         raise ValueError(f"the network's output {head.box_output!r} must come straight from a convolution")
     order = [7 * anchor + term for anchor in range(len(head.anchors)) for term in (0, 1, 2, 4, 3, 5, 6)]
-    weight, bias = weights[0][order], weights[1][order]
+    weight, bias = (part[order] for part in editor.weights(node))
     weight[6::7] *= -1
     bias[6::7] *= -1
     editor.set_weights(node, weight, bias)

@@ -75,12 +75,18 @@ class GraphEditor:
     def producer(self, name: str) -> onnx.NodeProto | None:
         return next((node for node in self.nodes if name in node.output), None)
 
-    def weights(self, node: onnx.NodeProto | None) -> tuple[np.ndarray, np.ndarray] | None:
-        """The weight, with outputs on its first axis, and the bias of an ungrouped convolution; otherwise None."""
-        if node is None or node.op_type not in ("Conv", "ConvTranspose") or attributes(node).get("group", 1) != 1:
-            return None
-        if not all(name in self.constants for name in node.input[1:] if name):
-            return None
+    def is_convolution(self, node: onnx.NodeProto) -> bool:
+        """Whether it is one, perhaps transposed, without groups and with constant weights."""
+        ungrouped = node.op_type in ("Conv", "ConvTranspose") and attributes(node).get("group", 1) == 1
+        return ungrouped and all(name in self.constants for name in node.input[1:] if name)
+
+    def convolution_making(self, name: str) -> onnx.NodeProto | None:
+        """The convolution whose output is `name`, if that has just one reader."""
+        node = self.producer(name)
+        return node if node and self.is_convolution(node) and self.readers()[name] == 1 else None
+
+    def weights(self, node: onnx.NodeProto) -> tuple[np.ndarray, np.ndarray]:
+        """A convolution's weight, with outputs on the first axis, and its bias."""
         weight = self.constants[node.input[1]]
         weight = weight.swapaxes(0, 1) if node.op_type == "ConvTranspose" else weight
         return weight, self.constants[node.input[2]] if any(node.input[2:]) else np.zeros(len(weight), np.float32)
@@ -132,16 +138,16 @@ class GraphEditor:
                 node.input[0] = pad.input[0]
 
     def fold_batch_norms(self) -> None:
-        readers, kept = self.readers(), []
+        kept = []
         for node in self.nodes:
-            source = self.producer(node.input[0]) if node.op_type == "BatchNormalization" else None
-            weights = self.weights(source)
-            if not (source and weights and readers[node.input[0]] == 1 and set(node.input[1:]) <= set(self.constants)):
+            source = self.convolution_making(node.input[0]) if node.op_type == "BatchNormalization" else None
+            if source is None or not set(node.input[1:]) <= set(self.constants):
                 kept.append(node)
                 continue
             gamma, beta, mean, variance = (self.constants[name].astype(np.float64) for name in node.input[1:])
             scale = gamma / np.sqrt(variance + attributes(node).get("epsilon", 1e-5))
-            self.set_weights(source, (weights[0].T * scale).T, (weights[1] - mean) * scale + beta)
+            weight, bias = self.weights(source)
+            self.set_weights(source, (weight.T * scale).T, (bias - mean) * scale + beta)
             source.output[0] = node.output[0]
         self.nodes = kept
 

@@ -39,7 +39,7 @@ class Rknn:
         if unknown := options.keys() - {"cores"}:
             raise ValueError(f"the rknn backend's only option is cores, got {', '.join(unknown)}")
         check_choice("cores", cores := str(options.get("cores", "auto")), _CORE_MASKS)
-        self._path, self.input_format = path, _input_format(path, description)
+        self._path, self.input_format = path, input_format(path, description)
         self._npu = _open_npu()
         weakref.finalize(self, self._npu.release)
         if self._npu.load_rknn(str(path)) != 0 or self._npu.init_runtime(core_mask=_CORE_MASKS[cores]) != 0:
@@ -68,7 +68,7 @@ def _open_npu() -> Any:
     return RKNNLite()
 
 
-def _input_format(path: Path, description: Description) -> TensorFormat:
+def input_format(path: Path, description: Description) -> TensorFormat:
     content = path.read_bytes()
     if not content.startswith(b"RKNN"):
         raise ValueError(f"{path}: expected a .rknn file, found one that starts with {content[:8]!r}")

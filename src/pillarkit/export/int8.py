@@ -1,0 +1,101 @@
+"""Quantizing a static network with ONNX Runtime's tools."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from pillarkit._checks import import_extra
+from pillarkit.export.balance import empty_values
+from pillarkit.export.network import CANVAS, at_opset, opset_of
+from pillarkit.model import Model
+from pillarkit.model.graphs import GraphEditor, attributes
+from pillarkit.model.shapes import with_fixed_sides
+
+OPSET = 13  # the first with a scale for each channel
+_LARGEST_WEIGHT = 127
+
+
+def quantize(model: Model, canvases: Iterable[np.ndarray], *, symmetric: bool, float_outputs: bool) -> Model:
+    """A static model with QuantizeLinear and DequantizeLinear nodes, from min-max ranges. The encoder stays float.
+
+    Args:
+        symmetric: Signed activations round zero and float biases, as TensorRT demands. Otherwise they are uint8.
+        float_outputs: Leave the heads' results unrounded: 256 steps are coarse for a box's position.
+    """
+    import_extra("onnxruntime", "onnxruntime", "quantizing")
+    from onnxruntime import quantization
+    from onnxruntime.quantization.registry import QDQRegistry
+
+    feeds = ({CANVAS: canvas} for canvas in canvases)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(feeds, None)
+
+    operators = sorted({node.op_type for node in model.network.graph.node} & QDQRegistry.keys() | {"Add", "Concat"})
+    opset = max(OPSET, opset_of(model.network))
+    with tempfile.TemporaryDirectory() as folder:
+        # Ranges come from the float weights: those of rounded ones would undo the whole steps of `balance`.
+        source, scratch = Path(folder, "float.onnx"), Path(folder, "calibrating.onnx")
+        onnx.save(at_opset(model.network, opset), source)
+        calibrator = quantization.create_calibrator(source, operators, augmented_model_path=str(scratch))
+        calibrator.collect_data(Reader())
+        quantizer = quantization.QDQQuantizer(
+            onnx.shape_inference.infer_shapes(at_opset(_with_rounded_weights(model), opset)),
+            per_channel=True,
+            reduce_range=False,
+            weight_qType=quantization.QuantType.QInt8,
+            activation_qType=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
+            tensors_range=calibrator.compute_data(),
+            nodes_to_quantize=[],
+            nodes_to_exclude=[],
+            op_types_to_quantize=operators,
+            extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric},
+        )
+        quantizer.quantize_model()
+        quantizer.model.topological_sort()
+    editor = GraphEditor(quantizer.model.model)
+    if float_outputs:
+        for output in editor.outputs:
+            _skip_rounding(editor, output)
+    return Model(with_fixed_sides(editor.finish(), model.description), model.description)
+
+
+def _with_rounded_weights(model: Model) -> onnx.ModelProto:
+    """Round the weights to the quantizer's own steps, with more care than it takes.
+
+    Neighbouring cells are alike, so each kernel is rounded to keep its sum. What error remains would shift the whole
+    empty part of the map one way, so it is taken out of the bias.
+    """
+    editor = GraphEditor(model.network)
+    nodes = [node for node in editor.nodes if editor.is_convolution(node)]
+    constants = empty_values(model, list(dict.fromkeys(node.input[0] for node in nodes)))
+    for node in nodes:
+        weight, bias = editor.weights(node)
+        step = np.abs(weight).max(axis=(1, 2, 3), keepdims=True).clip(1e-30) / _LARGEST_WEIGHT
+        rounded = _round_keeping_sums((weight / step).reshape(*weight.shape[:2], -1)).reshape(weight.shape) * step
+        phases = np.prod(attributes(node).get("strides", 1)) if node.op_type == "ConvTranspose" else 1
+        shift = (rounded - weight).sum(axis=(2, 3)) @ constants[node.input[0]] / phases
+        editor.set_weights(node, rounded, bias - shift)
+    return editor.finish()
+
+
+def _round_keeping_sums(values: np.ndarray) -> np.ndarray:
+    """Round down, then up again those with the largest fractions until the last axis has its own rounded sum."""
+    values = values.astype(float).round(3)  # so that the largest weight is whole, and stays the largest
+    low = np.floor(values)
+    ranks = (low - values).argsort(axis=-1).argsort(axis=-1)
+    return low + (ranks < (values - low).sum(axis=-1, keepdims=True).round())
+
+
+def _skip_rounding(editor: GraphEditor, output: str) -> None:
+    restore = editor.producer(output)
+    rounding = restore and restore.op_type == "DequantizeLinear" and editor.producer(restore.input[0])
+    source = rounding and editor.producer(rounding.input[0])
+    # After anything else, the rounding may be standing in for a ReLU.
+    if restore and source and source.op_type in ("Conv", "ConvTranspose") and editor.readers()[source.output[0]] == 1:
+        editor.nodes.remove(restore)
+        source.output[0] = output

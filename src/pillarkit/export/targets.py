@@ -1,0 +1,161 @@
+"""What each toolchain takes, and how it is run. Every command is run inside the export's folder."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import resources
+
+import yaml
+
+from pillarkit.detect.backends.rknn import label
+from pillarkit.export.network import CANVAS
+from pillarkit.model import Description
+
+FLOAT_FILE, INT8_FILE, ENCODER_FILE = "model.onnx", "model-int8.onnx", "encoder.onnx"
+CALIBRATION_FOLDER, CALIBRATION_LIST = "calibration", "calibration.txt"
+
+
+@dataclass(frozen=True)
+class Job:
+    description: Description
+    chip: str
+    int8: bool
+    calibrated: bool
+
+    @property
+    def network(self) -> str:
+        return INT8_FILE if self.int8 else FLOAT_FILE
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`convert` are shell commands; `run` says how to detect afterwards."""
+
+    convert: tuple[str, ...]
+    run: str
+    files: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A toolchain.
+
+    Attributes:
+        chip: The default, for those that ask for one.
+        opset: Of the float network. None keeps the model's own if it has operators that may not convert.
+        only_int8: The chip has no float arithmetic.
+        raw_calibration: Bare float32 bytes, and not ``.npy``.
+        symmetric, float_outputs: As for `quantize`.
+    """
+
+    recipe: Callable[[Job], Recipe]
+    chip: str = ""
+    opset: int | None = 11
+    only_int8: bool = False
+    raw_calibration: bool = False
+    symmetric: bool = False
+    float_outputs: bool = True
+
+
+def check_chip(target: str, chip: str | None) -> str:
+    if chip is not None and not TARGETS[target].chip:
+        raise ValueError(f"the target {target} takes no chip, got {chip!r}")
+    if chip is not None and not re.fullmatch(r"\w[\w-]*", chip, re.ASCII):
+        raise ValueError(f"chip must be a name such as {TARGETS[target].chip}, got {chip!r}")
+    return chip or TARGETS[target].chip
+
+
+_OWN_RUNTIME = "give its runtime to pillarkit.Detector('model.onnx', backend=...)"
+_OWN_QUANTIZER = "This toolchain quantizes model.onnx itself, so model-int8.onnx only shows what to expect."
+
+
+def _rknn(job: Job) -> Recipe:
+    settings = {
+        "chip": job.chip,
+        "network": job.network,
+        "label": label(job.description, "uint8" if job.int8 else "float16"),
+    }
+    script = resources.files("pillarkit.export").joinpath("rknn_convert.py").read_text()
+    return Recipe(
+        convert=("python convert.py",),
+        run=f"pillarkit detect SCAN --model {FLOAT_FILE} --network model.rknn",
+        files={"convert.py": script, "convert.json": json.dumps(settings, indent=2) + "\n"},
+        notes=("convert.py needs rknn-toolkit2, in an environment of its own.",),
+    )
+
+
+def _ascend(job: Job) -> Recipe:
+    columns, rows, _ = job.description.grid.cells().shape
+    command = (
+        f"atc --model={FLOAT_FILE} --framework=5 --output=model --soc_version={job.chip} --input_format=NCHW "
+        f"--input_shape={CANVAS}:1,{job.description.encoder.channels},{rows},{columns}"
+    )
+    note = "ATC converts model.onnx to float16. For int8, give Ascend's AMCT that file and the calibration tensors."
+    return Recipe(convert=(command,), run=_OWN_RUNTIME, notes=(note,) * job.int8)
+
+
+def _qnn(job: Job) -> Recipe:
+    precision = "" if job.int8 else " --float_bitwidth 16"
+    return Recipe(
+        convert=(
+            f"qairt-converter --input_network {job.network} --output_path model.dlc{precision}",
+            *[f"qairt-quantizer --input_dlc model.dlc --input_list {CALIBRATION_LIST} --output_dlc model-int8.dlc"]
+            * job.int8,
+        ),
+        run=f"pillarkit detect SCAN --model {job.network} --provider qnn",
+        notes=("The provider takes the ONNX file as it is; the conversion is only for Qualcomm's own runtime.",),
+    )
+
+
+def _horizon(job: Job) -> Recipe:
+    calibration = {"cal_data_dir": CALIBRATION_FOLDER, "cal_data_type": "float32", "calibration_type": "max"}
+    settings = {
+        "model_parameters": {
+            "onnx_model": FLOAT_FILE,
+            "march": job.chip,
+            "working_dir": "converted",
+            "output_model_file_prefix": "model",
+        },
+        "input_parameters": {
+            "input_name": CANVAS,
+            "input_type_rt": "featuremap",
+            "input_layout_rt": "NCHW",
+            "input_type_train": "featuremap",
+            "input_layout_train": "NCHW",
+            "norm_type": "no_preprocess",
+        },
+        "calibration_parameters": calibration if job.calibrated else {"calibration_type": "skip"},
+        "compiler_parameters": {"compile_mode": "latency", "optimize_level": "O3"},
+    }
+    uncalibrated = "This chip computes in int8, so without --calibrate the converted model serves only for timing."
+    return Recipe(
+        convert=("hb_mapper makertbin --model-type onnx --config convert.yaml",),
+        run=_OWN_RUNTIME,
+        files={"convert.yaml": yaml.safe_dump(settings, sort_keys=False)},
+        notes=(_OWN_QUANTIZER if job.calibrated else uncalibrated,),
+    )
+
+
+def _tensorrt(job: Job) -> Recipe:
+    return Recipe(
+        convert=(f"trtexec --onnx={job.network} --saveEngine=model.engine --fp16{' --int8' * job.int8}",),
+        run=f"pillarkit detect SCAN --model {job.network} --provider tensorrt "
+        f"--backend-option trt_{'int8' if job.int8 else 'fp16'}_enable=True",
+        notes=("That is for TensorRT 8 to 10. From 11 on, types follow the file: leave out --fp16 and --int8.",),
+    )
+
+
+def _generic(job: Job) -> Recipe:
+    return Recipe(convert=(), run=f"pillarkit detect SCAN --model {job.network} --backend onnxruntime")
+
+
+TARGETS = {
+    "rknn": Target(recipe=_rknn, chip="rk3588"),
+    "ascend": Target(recipe=_ascend, chip="Ascend310B1"),
+    "qnn": Target(recipe=_qnn, raw_calibration=True, float_outputs=False),
+    "horizon": Target(recipe=_horizon, chip="bayes-e", only_int8=True, raw_calibration=True),
+    "tensorrt": Target(recipe=_tensorrt, symmetric=True),
+    "generic": Target(recipe=_generic, opset=None),
+}
