@@ -17,6 +17,7 @@ from pillarkit.detect import TensorFormat
 from pillarkit.detect.backends import rknn
 from pillarkit.detect.backends.dense import Canvas
 from pillarkit.detect.backends.heads import DenseHeads
+from pillarkit.export import compare_boxes, export_model
 from tests.networks import pointpillars, scattered_points
 
 TYPES = [
@@ -228,6 +229,22 @@ def test_openvino_gives_the_same_boxes(model, expected):
     if not Path("/dev/accel").exists():
         with pytest.raises(ValueError, match="did not start"):
             pk.Detector(model, provider="openvino", backend_options={"device_type": "NPU"})
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_qualcomms_provider_runs_the_whole_export(int8, model, expected, tmp_path):
+    """On x86 its NPU library emulates the NPU. An operator that it did not take would be an error."""
+    library = pytest.importorskip("onnxruntime_qnn").get_qnn_htp_path()
+    scans = [scattered_points(seed) for seed in range(2)]
+    export_model(model, tmp_path, target="qnn", int8=int8, calibrate=scans)
+    path = tmp_path / ("model-int8.onnx" if int8 else "model.onnx")
+    detector = pickle.loads(pickle.dumps(pk.Detector(path, provider="qnn", backend_options={"backend_path": library})))
+    assert detector._backend._session._runtime._session.get_providers()[0] == "QNNExecutionProvider"
+    agreement = compare_boxes(expected[:2], detector.stream(scans))
+    assert agreement.matched > 0.95 * agreement.boxes
+    assert agreement.mean_iou > 0.98
+    with pytest.raises(ValueError, match="no device of the type 'GPU'"):
+        pk.Detector(path, provider="qnn", backend_options={"device_type": "GPU"})
 
 
 @pytest.fixture

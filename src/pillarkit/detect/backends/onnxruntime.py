@@ -75,6 +75,8 @@ class OnnxRuntime:
                     "the provider did not start (see the log above), or would leave operators to the CPU. "
                     "To allow the latter, give it the option cpu_fallback=true"
                 )
+            elif "default backend path" in cause:
+                cause = "it found no Qualcomm NPU. To name a backend library, give it the option backend_path"
             raise ValueError(f"ONNX Runtime cannot run this network on {self._provider}: {cause}") from None
 
 
@@ -153,9 +155,13 @@ def _with_quantized_input(network: onnx.ModelProto) -> tuple[onnx.ModelProto, Te
     if scale is None or zero_point is None or scale.size > 1 or zero_point.dtype.kind not in "iu":
         return network, TensorFormat()
     form = TensorFormat(channels_last=True, dtype=zero_point.dtype, scale=scale.item(), zero_point=zero_point.item())
-    editor.nodes[editor.nodes.index(first)] = helper.make_node(
-        "Transpose", [source.name], first.output, perm=[0, 3, 1, 2]
-    )
+    # Providers turn this pair, with the quantizing that follows, into no work at all.
+    real, planes = editor.fresh_name("real"), editor.fresh_name("planes")
+    editor.nodes[editor.nodes.index(first)].input[0] = planes
+    editor.nodes[:0] = [
+        helper.make_node("DequantizeLinear", first.input, [real]),
+        helper.make_node("Transpose", [real], [planes], perm=[0, 3, 1, 2]),
+    ]
     network = editor.finish()
     shape = form.shape(*(side.dim_value for side in source.type.tensor_type.shape.dim[1:]))
     element = helper.np_dtype_to_tensor_dtype(zero_point.dtype)
