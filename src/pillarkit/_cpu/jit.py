@@ -14,7 +14,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
-from pillarkit._cpu.target import UNIT
+from pillarkit._cpu.target import DOT, UNIT
 
 # Kernels allocate nothing, so they need no reference counting, which costs two atomics per array per call.
 _FLAGS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -42,7 +42,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    digest = hashlib.sha256(UNIT.name.encode())
+    digest = hashlib.sha256(f"{UNIT.name} {DOT}".encode())
     for source in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]

@@ -70,6 +70,17 @@ def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+def emit_store_bytes(builder: Any, data: Any, offset: Any, value: Any) -> None:
+    """Store a byte for each lane: its value clipped to 0..127 and rounded, halves to even."""
+    width = value.type.count
+    zero, top, shifter = (value.type([number] * width) for number in (0.0, 127.0, 2.0**23))
+    value = emit_maximum(builder, value, zero)
+    value = builder.select(builder.fcmp_ordered("<", value, top), value, top)
+    # Adding 2^23 leaves the rounded value in the lowest bits.
+    bits = builder.bitcast(builder.fadd(value, shifter), ir.VectorType(INT32, width))
+    emit_store(builder, data, offset, builder.trunc(bits, ir.VectorType(ir.IntType(8), width)))
+
+
 def emit_prefetch(builder: Any, data: Any, offset: Any) -> None:
     """Ask for a line to be brought to the second-level cache. Any address is safe."""
     address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
@@ -103,6 +114,16 @@ def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         emit_store(builder, emit_data(context, builder, array, args[0]), args[1], args[2])
+
+    return types.void(array, types.intp, vector), emit
+
+
+@intrinsic
+def store_bytes(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """As `emit_store_bytes`. They fill a quarter as many elements as the vector has lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_store_bytes(builder, emit_data(context, builder, array, args[0]), args[1], args[2])
 
     return types.void(array, types.intp, vector), emit
 

@@ -1,7 +1,9 @@
 """The vector registers of the CPU that Numba compiles for."""
 
+import ctypes
 import os
 import platform
+import sys
 from typing import NamedTuple
 
 from numba.core import config
@@ -47,3 +49,24 @@ def _choose_unit() -> VectorUnit:
 
 UNIT = _choose_unit()
 LANES = UNIT.lanes
+
+
+def _arm_has_dot_product() -> bool:
+    if config.CPU_FEATURES is not None:
+        return "dotprod" in FEATURES
+    if sys.platform != "linux":
+        return sys.platform == "darwin"
+    hardware_capabilities, dot_product = 16, 1 << 20
+    return bool(ctypes.CDLL(None).getauxval(hardware_capabilities) & dot_product)
+
+
+def _choose_dot() -> str:
+    """How bytes are multiplied and summed."""
+    if IS_ARM:
+        return "sdot" if LANES == 4 and _arm_has_dot_product() else "portable"
+    if "avx512vnni" in FEATURES or ("avxvnni" in FEATURES and LANES <= 8):
+        return "vnni"
+    return "pairs" if {4: "ssse3", 8: "avx2", 16: "avx512bw"}[LANES] in FEATURES else "portable"
+
+
+DOT = _choose_dot()

@@ -11,7 +11,6 @@ from pillarkit.engine.graph import read_graph
 from pillarkit.engine.heads import split_heads
 from pillarkit.engine.kernels import run
 from pillarkit.engine.kernels.layout import GROUP, MAX_BLOCK
-from pillarkit.engine.layers import Layer
 from pillarkit.engine.plan import Plan
 from pillarkit.model import Model
 
@@ -28,10 +27,7 @@ class SparseEngine:
     """
 
     def __init__(self, model: Model) -> None:
-        description = model.description
-        columns, rows, _ = description.grid.cells().shape
-        canvas = Layer(shape=(rows, columns), bias=np.zeros(description.encoder.channels))
-        class_head, *other_heads = read_graph(model.network, canvas, description.head.outputs)
+        class_head, *other_heads = read_graph(model)
         terms = split_heads(class_head, other_heads)
         self._plan, self._channels = Plan(*terms), (terms[0][0].channels, terms[1][0].channels)
         workspace = Workspace(self._plan, self._channels, threads=1)
@@ -76,7 +72,7 @@ class Workspace:
             (
                 plan.rows * GROUP + thread * plan.scratch_size,
                 np.empty((MAX_BLOCK + 1, 3), np.int64),
-                np.empty(MAX_BLOCK, np.int64),
+                np.empty(MAX_BLOCK * (1 + plan.most_pieces), np.int64),
             )
             for thread in range(threads)
         ]
@@ -91,14 +87,16 @@ class Workspace:
         for number, (first_row, cells) in enumerate(plan.examples, start=1):
             self._run(number, number + 1, cells, threads=1)
             step = plan.steps[number]
-            size = len(cells) * step["channels"]
+            size = len(cells) * step["row_size"]
             computed = self._arena[step["first_row"] * GROUP :][:size]
             for store in (plan.constants, self._arena):
                 store[first_row * GROUP :][:size] = computed
             self._run(number, number + 1, _NO_CELLS, threads=1)  # its rows are about to be reused
 
     def run_body(self, features: np.ndarray, coords: np.ndarray) -> None:
-        run.place_pillars(self._plan.steps, features, coords, self._placed, self._arena, self._index)
+        run.place_pillars(
+            self._plan.steps, features, coords, self._placed, self._arena, self._index, self._private[0][0]
+        )
         self._placed = coords.copy()
         self._run(1, self._plan.class_steps.stop, None, self.threads)
 

@@ -1,6 +1,5 @@
-"""From an ONNX graph to layers, with batch norms and ReLUs folded into what precedes them."""
+"""From an ONNX graph to layers."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from pillarkit.engine.folding import fold
 from pillarkit.engine.kernels.layout import MARGIN
-from pillarkit.engine.layers import Convolution, Layer, Parts, Sum, Taps, in_order, joined, split_inputs
+from pillarkit.engine.layers import Canvas, Convolution, Layer, Parts, Sum, Taps, in_order, joined, split_inputs
+from pillarkit.model import Model
 from pillarkit.model.shapes import network_input
 
 
@@ -17,16 +18,25 @@ class UnsupportedGraphError(ValueError):
     """The graph has something that the sparse engine does not run."""
 
 
-def read_graph(network: onnx.ModelProto, canvas: Layer, outputs: Sequence[str]) -> list[Parts]:
-    """The values named `outputs`, as layers over `canvas`."""
-    reader = _Reader(network, canvas)
+def read_graph(model: Model) -> list[Parts]:
+    """The outputs of the model's heads, as layers."""
+    network, outputs = model.network, model.description.head.outputs
+    columns, rows, _ = model.description.grid.cells().shape
+    reader = _Reader(
+        network, Canvas(shape=(rows, columns), bias=np.zeros(model.description.encoder.channels, np.float32))
+    )
     for node in _needed_nodes(network.graph, outputs):
         try:
             reader.read(node)
         except UnsupportedGraphError as error:
             name = f" {node.name!r}" if node.name else ""
             raise UnsupportedGraphError(f"the sparse engine does not run {node.op_type}{name}{error}") from None
-    return _fold([reader.map(name) for name in outputs])
+    heads = fold([reader.map(name) for name in outputs])
+    ends = tuple(part for parts in heads for part in parts)
+    float_readers = (layer for layer in in_order(ends) if getattr(layer, "weight_scales", None) is None)
+    if any(source.quantum for source in (*ends, *(source for layer in float_readers for source in layer.sources))):
+        raise UnsupportedGraphError("the sparse engine reads quantized maps only with quantized convolutions")
+    return heads
 
 
 def _needed_nodes(graph: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeProto]:
@@ -47,14 +57,18 @@ class _Reader:
     def __init__(self, network: onnx.ModelProto, canvas: Layer) -> None:
         self._constants = {tensor.name: tensor for tensor in network.graph.initializer}
         self._maps: dict[str, Parts] = {network_input(network).name: (canvas,)}
+        self._weight_scales: dict[str, tuple[np.ndarray, int]] = {}  # and the axis that they run along
+        self._rounded: dict[str, Parts] = {}  # between QuantizeLinear and DequantizeLinear
 
     def map(self, name: str) -> Parts:
         _require(name in self._maps, f"{name!r}, which does not come from the canvas")
         return self._maps[name]
 
-    def _constant(self, name: str) -> np.ndarray:
+    def _constant(self, name: str, integers: bool = False) -> np.ndarray:
         _require(name in self._constants, f"{name!r}, which is not a constant")
-        return numpy_helper.to_array(self._constants[name]).astype(np.float32, copy=False)
+        values = numpy_helper.to_array(self._constants[name]).astype(np.float32, copy=False)
+        _require(name not in self._weight_scales or integers, f"the quantized {name!r}")
+        return values
 
     def read(self, node: onnx.NodeProto) -> None:
         _require(node.domain in ("", "ai.onnx") and len(node.output) == 1, "")
@@ -64,7 +78,7 @@ class _Reader:
             case "Constant":
                 _require("value" in options, "anything but a tensor")
                 self._constants[output] = options["value"]
-            case "Identity" if inputs[0] in self._constants:
+            case "Identity" if inputs[0] in self._constants and inputs[0] not in self._weight_scales:
                 self._constants[output] = self._constants[inputs[0]]
             case "Identity":
                 self._maps[output] = self.map(inputs[0])
@@ -79,11 +93,49 @@ class _Reader:
                 self._maps[output] = tuple(part for name in inputs for part in self.map(name))
             case "Add":
                 self._maps[output] = self._add(inputs)
+            case "QuantizeLinear":
+                self._rounded[output] = self._quantize(inputs, options)
+            case "DequantizeLinear":
+                self._dequantize(inputs, options, output)
             case _:
                 _require(False, "")
 
+    def _scales(self, inputs: list[str], options: dict[str, Any]) -> np.ndarray:
+        signed = (
+            len(inputs) == 3
+            and inputs[2] in self._constants
+            and self._constants[inputs[2]].data_type == onnx.TensorProto.INT8
+        )
+        _require(
+            signed and not self._constant(inputs[2]).any() and not options.get("block_size"),
+            "anything but symmetric int8",
+        )
+        scales = self._constant(inputs[1]).reshape(-1)
+        _require((scales > 0).all(), "scales that are not positive")
+        return scales
+
+    def _quantize(self, inputs: list[str], options: dict[str, Any]) -> Parts:
+        scales, parts = self._scales(inputs, options), self.map(inputs[0])
+        _require(len(scales) == 1 or options.get("axis", 1) in (1, -3), "an axis other than the channels")
+        _require(all(part.relu or isinstance(part, Canvas) for part in parts), "an input that can be negative")
+        return _affine(parts, 1 / scales, np.zeros(1))
+
+    def _dequantize(self, inputs: list[str], options: dict[str, Any], output: str) -> None:
+        scales = self._scales(inputs, options)
+        if inputs[0] in self._constants:
+            self._constants[output], self._weight_scales[output] = (
+                self._constants[inputs[0]],
+                (scales, options.get("axis", 1)),
+            )
+            return
+        _require(inputs[0] in self._rounded and len(scales) == 1, "more than one scale for a map")
+        self._maps[output] = self._rounded[inputs[0]]
+        for part in self._maps[output]:
+            _require(part.quantum in (None, scales[0]), "two scales for one map")
+            part.quantum = float(scales[0])
+
     def _convolution(self, inputs: list[str], options: dict[str, Any], transposed: bool) -> Convolution:
-        parts, weight = self.map(inputs[0]), self._constant(inputs[1])
+        parts, weight = self.map(inputs[0]), self._constant(inputs[1], integers=True)
         strides, dilations = options.get("strides", [1, 1]), options.get("dilations", [1, 1])
         pads, extra = options.get("pads", [0] * 4), options.get("output_padding", [0, 0])
         _require(weight.ndim == 4 and options.get("group", 1) == 1, "groups")
@@ -94,6 +146,12 @@ class _Reader:
         bias = self._constant(inputs[2]) if inputs[2:] and inputs[2] else np.zeros(weight.shape[3], np.float32)
         if weight.shape[2] != sum(part.channels for part in parts) or bias.shape != weight.shape[3:]:
             raise ValueError(f"the network is not valid: the weight {inputs[1]!r} does not fit its input or its bias")
+        weight_scales = None
+        if inputs[1] in self._weight_scales:
+            scales, axis = self._weight_scales[inputs[1]]
+            _require(len(scales) == 1 or (axis % 4, len(scales)) == (transposed, len(bias)), "weight scales by input")
+            _require(parts[0].quantum and len({part.quantum for part in parts}) == 1, "inputs that share no one scale")
+            weight_scales = np.broadcast_to(scales, bias.shape)
 
         taps, shape = [], []
         for axis, side in enumerate(parts[0].shape):
@@ -115,7 +173,10 @@ class _Reader:
             sources=parts,
             taps=(taps[0], taps[1]),
             weights=split_inputs(weight, parts),
+            weight_scales=weight_scales,
             bias=bias,
+            operator="ConvTranspose" if transposed else "Conv",
+            attributes=options,
         )
 
     def _batch_norm(self, inputs: list[str], options: dict[str, Any]) -> Parts:
@@ -151,26 +212,3 @@ def _affine(parts: Parts, scale: np.ndarray, shift: np.ndarray) -> Parts:
         Sum(shape=part.shape, sources=(part,), scales=(own_scale,), bias=own_shift)
         for part, own_scale, own_shift in zip(parts, scales, shifts, strict=True)
     )
-
-
-def _fold(outputs: list[Parts]) -> list[Parts]:
-    """Merge each one-source Sum into its source, where nothing else reads that."""
-    ends = tuple(part for parts in outputs for part in parts)
-    layers = in_order(ends)
-    readers = Counter([*ends, *(source for layer in layers for source in layer.sources)])
-    merged: dict[Layer, Layer] = {}
-    for layer in layers:
-        layer.sources = tuple(merged.get(source, source) for source in layer.sources)
-        if not isinstance(layer, Sum) or len(layer.sources) > 1:
-            continue
-        source, scale = layer.sources[0], layer.scales[0]
-        if readers[source] > 1 or source.relu or not source.sources:
-            continue
-        if (scale != 1).any():
-            if isinstance(source, Convolution):
-                source.weights = tuple(weight * scale for weight in source.weights)
-            elif isinstance(source, Sum):
-                source.scales = tuple(own * scale for own in source.scales)
-        source.bias, source.relu = source.bias * scale + layer.bias, layer.relu
-        merged[layer], readers[source] = source, readers[layer]
-    return [tuple(merged.get(part, part) for part in parts) for parts in outputs]

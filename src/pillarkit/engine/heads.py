@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pillarkit.engine.layers import SAME_CELL, Convolution, Layer, Parts, in_order, joined
+from pillarkit.engine.layers import SAME_CELL, Convolution, Parts, in_order, joined
 
 
 def split_heads(class_head: Parts, other_heads: list[Parts]) -> tuple[Parts, Parts]:
@@ -31,18 +31,23 @@ def split_heads(class_head: Parts, other_heads: list[Parts]) -> tuple[Parts, Par
 def _terms(heads: list[Parts]) -> tuple[Convolution, ...]:
     convolutions = [_last_convolution(parts) for parts in heads]
     bias = np.concatenate([head.bias for head in convolutions])
-    terms: dict[tuple[Layer, object], Convolution] = {}
+    terms: dict[object, Convolution] = {}
     start = 0
     for head in convolutions:
-        for source, weight in zip(head.sources, head.weights, strict=True):
-            if (source, head.taps) not in terms:
-                terms[source, head.taps] = replace(
+        columns, scales = slice(start, start + head.channels), head.weight_scales
+        for place, (source, weight) in enumerate(zip(head.sources, head.weights, strict=True)):
+            key = (source, place, head.taps, scales is None)
+            if key not in terms:
+                terms[key] = replace(
                     head,
                     sources=(source,),
                     weights=(np.zeros((*weight.shape[:3], len(bias)), np.float32),),
+                    weight_scales=None if scales is None else np.zeros_like(bias),
                     bias=np.zeros_like(bias) if terms else bias,
                 )
-            terms[source, head.taps].weights[0][..., start : start + head.channels] += weight
+            terms[key].weights[0][..., columns] = weight
+            if (own_scales := terms[key].weight_scales) is not None:
+                own_scales[columns] = scales
         start += head.channels
     return tuple(terms.values())
 

@@ -1,7 +1,7 @@
 """The engine's view of a network: convolutions and weighted sums over maps."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,13 +39,17 @@ SAME_CELL = Taps.of_convolution(1, 1, 0)
 
 @dataclass(eq=False, kw_only=True)
 class Layer:
-    """A map of `shape` (rows, columns) made from `sources`. A plain Layer is the canvas."""
+    """A map of `shape` (rows, columns) made from `sources`.
+
+    With a `quantum`, its values are rounded, clipped to 0..127 and stored as bytes, and readers take them times that.
+    """
 
     shape: tuple[int, int]
     bias: np.ndarray
     sources: tuple["Layer", ...] = ()
     taps: tuple[Taps, Taps] = (SAME_CELL, SAME_CELL)
     relu: bool = False
+    quantum: float | None = None
 
     @property
     def channels(self) -> int:
@@ -53,14 +57,25 @@ class Layer:
 
 
 @dataclass(eq=False, kw_only=True)
+class Canvas(Layer):
+    """The pillars' features. It has `scales` to multiply them by if it has a quantum."""
+
+    scales: np.ndarray | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False, kw_only=True)
 class Convolution(Layer):
     """`weights` holds ``[kernel rows, kernel columns, inputs, outputs]`` for each of the concatenated sources.
 
+    With `weight_scales`, one for each output, the weights are integers and the sources are bytes.
     A `projection` is a 1 x 1 convolution applied at once, so that the wide map before it is never stored.
     """
 
     weights: tuple[np.ndarray, ...] = field(repr=False)
+    weight_scales: np.ndarray | None = field(default=None, repr=False)
     projection: "Convolution | None" = None
+    operator: str = "Conv"
+    attributes: dict[str, Any] = field(default_factory=dict)  # the operator's, as ONNX has them
 
     @property
     def channels(self) -> int:

@@ -10,8 +10,8 @@ from pillarkit.engine.kernels import layout
 from pillarkit.engine.kernels.compute import tile_scratch
 from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK, ROWS
 from pillarkit.engine.kernels.schemes import PRODUCTS, SCHEMES
-from pillarkit.engine.layers import Convolution, Layer, Parts, Sum, in_order
-from pillarkit.engine.weights import WeightPacker, padded
+from pillarkit.engine.layers import Canvas, Convolution, Layer, Parts, Sum, in_order
+from pillarkit.engine.weights import WeightPacker, pad_channels, padded
 
 # Work in one task. Where the weights fit the second-level cache, few tiles keep their products there too. Where
 # they do not, each task streams them from memory, and many tiles share that cost.
@@ -34,7 +34,7 @@ class Plan:
         self.class_steps = slice(len(layers) - len(terms), len(layers) - len(other_terms))
         self.other_steps = slice(self.class_steps.stop, len(layers))
         self.steps = np.zeros(len(layers), layout.STEP)
-        self.item_count = self.scratch_size = 0
+        self.item_count, self.scratch_size, self.most_pieces = 0, GROUP, 1
         self.examples: list[tuple[int, np.ndarray]] = []
 
         self._step = dict(zip(layers, self.steps, strict=True))
@@ -64,32 +64,41 @@ class Plan:
         self._constant_size += size
         return self._constant_size - size
 
-    def _add_bias(self, bias: np.ndarray) -> int:
-        self._biases.append((self._reserve_constants(padded(len(bias))), bias))
+    def _add_bias(self, layer: Layer) -> int:
+        values = [layer.bias]
+        if isinstance(layer, Canvas) and layer.scales is not None:
+            values.append(layer.scales)
+        elif isinstance(layer, Convolution) and layer.weight_scales is not None:
+            values.append(layer.weight_scales * (layer.sources[0].quantum or 1))
+        constants = pad_channels(np.array(values)).reshape(-1)
+        self._biases.append((self._reserve_constants(len(constants)), constants))
         return self._biases[-1][0]
 
     def _add_map(self, layer: Layer, kinds: tuple[Kinds, ...] | None) -> None:
         step, (height, width), channels = self._step[layer], layer.shape, padded(layer.channels)
         step["height"], step["width"], step["channels"] = height, width, channels
+        packed = layer.quantum is not None and not (isinstance(layer, Convolution) and layer.projection)
+        row_size = padded(channels // 4) if packed else channels
+        step["packed"], step["row_size"] = packed, row_size
         step["map"] = sum(map(len, self._maps)) + MARGIN * (width + 2 * MARGIN) + MARGIN
         cells = np.zeros((height + 2 * MARGIN, width + 2 * MARGIN), np.int32)
         if kinds and layer.sources:
             rows, columns = kinds
             examples = (rows.examples[:, None] * width + columns.examples).reshape(-1)
-            first = self._reserve_constants(len(examples) * channels) // GROUP
+            first = self._reserve_constants(len(examples) * row_size) // GROUP
             kind = rows.of_position[:, None] * len(columns.examples) + columns.of_position
-            cells[MARGIN:-MARGIN, MARGIN:-MARGIN] = first + kind * (channels // GROUP)
+            cells[MARGIN:-MARGIN, MARGIN:-MARGIN] = first + kind * (row_size // GROUP)
             self.examples.append((first, examples))
         self._maps.append(cells.reshape(-1))
 
     def _add_step(self, layer: Layer, at_candidates: bool) -> None:
         step, period = self._step[layer], len(layer.taps[0].phases)
         step["block"], step["period"], step["step"] = MAX_BLOCK, period, layer.taps[0].step
+        step["bias"], step["floor"] = self._add_bias(layer), 0 if layer.relu else -np.inf
         if not layer.sources:
             step["kind"] = layout.CANVAS
             return
         step["source_pitch"] = layer.sources[0].shape[1] + 2 * MARGIN
-        step["bias"], step["floor"] = self._add_bias(layer.bias), 0 if layer.relu else -np.inf
         step["first_item"], step["capacity"] = self.item_count, math.prod(-(-side // period) for side in layer.shape)
         self.item_count += int(step["capacity"]) * period**2
 
@@ -107,22 +116,34 @@ class Plan:
         step["first_phase"] = len(self._phases)
         for row_taps, column_taps in itertools.product(layer.taps[0].phases, layer.taps[1].phases):
             self._phases.append(len(self._reads))
-            for (dy, y), (dx, x), number in itertools.product(row_taps, column_taps, range(len(layer.sources))):
-                source, weights = self._step[layer.sources[number]], 0
-                if isinstance(layer, Sum):
-                    weights = self._packer.add_vector(layer.scales[number])
-                elif isinstance(layer, Convolution) and with_weights:
-                    weights = self._packer.add_matrix(layer.weights[number][y, x])
-                self._reads.append((source["map"] + dy * step["source_pitch"] + dx, source["channels"], weights))
+            reads = list(itertools.product(row_taps, column_taps, range(len(layer.sources))))
+            weights = [0] * len(reads)
+            if isinstance(layer, Sum):
+                weights = [self._packer.add_vector(scales) for scales in layer.scales]
+            elif isinstance(layer, Convolution) and with_weights:
+                matrices = [layer.weights[number][y, x] for (_, y), (_, x), number in reads]
+                if _is_integer(layer):
+                    weights[0] = self._packer.add_bytes(matrices)
+                else:
+                    weights = [self._packer.add_matrix(matrix) for matrix in matrices]
+            for ((dy, _), (dx, _), number), offset in zip(reads, weights, strict=True):
+                source = self._step[layer.sources[number]]
+                self._reads.append((source["map"] + dy * step["source_pitch"] + dx, source["channels"], offset))
         self._phases.append(len(self._reads))
 
     def _add_direct(self, layer: Convolution) -> None:
         step = self._step[layer]
         step["kind"] = layout.DIRECT
+        if _is_integer(layer):
+            depths = [padded(source.channels) for source in layer.sources]
+            step["kind"], step["depth"] = layout.INTEGER, math.gcd(*depths)
+            taps = math.prod(max(map(len, taps.phases)) for taps in layer.taps)
+            self.most_pieces = max(self.most_pieces, taps * sum(depths) // math.gcd(*depths))
         if layer.projection:
-            step["block"], step["hidden"] = _PROJECTED_CELLS, padded(len(layer.bias))
-            step["projection"] = self._packer.add_matrix(layer.projection.weights[0][0, 0])
-            step["projection_bias"] = self._add_bias(layer.projection.bias)
+            matrix, packed = layer.projection.weights[0][0, 0], layer.quantum is not None
+            step["block"], step["hidden"], step["packed_hidden"] = _PROJECTED_CELLS, padded(len(layer.bias)), packed
+            step["projection"] = self._packer.add_bytes([matrix]) if packed else self._packer.add_matrix(matrix)
+            step["projection_bias"] = self._add_bias(layer.projection)
             self.scratch_size = max(self.scratch_size, int(step["block"] * step["hidden"]))
         else:
             step["skips_zeros"] = _reads_canvas(layer)
@@ -151,7 +172,7 @@ class Plan:
                 free.append(len(sizes))
                 sizes.append(0)
             slot = slots[layer] = free.pop()
-            sizes[slot] = max(sizes[slot], math.prod(layer.shape) * padded(layer.channels) // GROUP)
+            sizes[slot] = max(sizes[slot], math.prod(layer.shape) * int(self._step[layer]["row_size"]) // GROUP)
             done = dict.fromkeys(
                 source for source in layer.sources if last_reader[source] is layer and source not in kept
             )
@@ -166,13 +187,17 @@ class Plan:
         return int(starts[-1])
 
 
+def _is_integer(layer: Layer) -> bool:
+    return isinstance(layer, Convolution) and layer.weight_scales is not None
+
+
 def _reads_canvas(layer: Layer) -> bool:
     return any(not source.sources for source in layer.sources)
 
 
 def _choose_scheme(layer: Layer) -> int | None:
     """The Winograd scheme for this layer, if one pays. On the canvas, skipping the empty cells saves more."""
-    if all(not source.sources for source in layer.sources):
+    if _is_integer(layer) or all(not source.sources for source in layer.sources):
         return None
     weights = padded(len(layer.bias)) * sum(padded(source.channels) for source in layer.sources)
     for number, scheme in enumerate(SCHEMES):

@@ -38,6 +38,12 @@ class WeightPacker:
         """``[inputs, outputs]``, as one ``[inputs, PANEL]`` after another."""
         return self._add_panels(pad_channels(matrix, 2)[None], None)
 
+    def add_bytes(self, matrices: list[np.ndarray]) -> int:
+        """Integer matrices one under the other, with four inputs in the place of each float."""
+        matrix = np.concatenate([pad_channels(matrix, 2) for matrix in matrices]).astype(np.int8)
+        words = np.ascontiguousarray(matrix.reshape(-1, 4, matrix.shape[1]).transpose(0, 2, 1)).view(np.float32)
+        return self._add_panels(words[None, :, :, 0], None)
+
     def add_tiled(self, weights: tuple[np.ndarray, ...], scheme: Scheme) -> int:
         """A convolution's weights, transformed: for each panel, one ``[inputs, PANEL]`` for each product."""
         kernels = np.concatenate([pad_channels(weight, 2) for weight in weights], axis=2)

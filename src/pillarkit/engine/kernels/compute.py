@@ -4,14 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from pillarkit._cpu.jit import subroutine
-from pillarkit._cpu.simd import fma, load, maximum, splat, store
+from pillarkit._cpu.jit import inline, subroutine
+from pillarkit._cpu.simd import fma, load, maximum, splat, store, store_bytes
 from pillarkit.engine.kernels.layout import GROUP, MARGIN, PANEL, ROWS, SOURCE_PLACE, TARGET
-from pillarkit.engine.kernels.product import INPUT, RESULT, START, multiply, multiply_panel
+from pillarkit.engine.kernels.product import INPUT, RESULT, START, multiply, multiply_bytes, multiply_panel
 from pillarkit.engine.kernels.schemes import PRODUCTS, TILE_SIDES
 from pillarkit.engine.kernels.transforms import transform_input, transform_output
 
 NO_FLOOR = np.float32(-np.inf)
+
+
+@inline
+def store_group(arena: np.ndarray, row: int, channel: int, values: Any, packed: int) -> None:
+    if packed:
+        store_bytes(arena, row + channel // 4, values)
+    else:
+        store(arena, row + channel, values)
 
 
 @subroutine
@@ -26,7 +34,7 @@ def add_cells(
                 read = reads[number]
                 value = load(arena, index[read.map + items[item, SOURCE_PLACE]] * GROUP + channel, GROUP)
                 total = fma(value, load(weights, read.weights + channel, GROUP), total)
-            store(arena, items[item, TARGET] * GROUP + channel, maximum(floor, total))
+            store_group(arena, items[item, TARGET] * GROUP, channel, maximum(floor, total), step.packed)
 
 
 @subroutine
@@ -62,11 +70,72 @@ def convolve_cells(
             for channel in range(0, width, GROUP):
                 total = load(arena, totals[item] + channel, GROUP)
                 store(arena, items[item, TARGET] * GROUP + channel, maximum(floor, total))
-    if step.hidden:
-        for item in range(len(items)):
-            table[item, INPUT], table[item, START] = totals[item], step.projection_bias
-            table[item, RESULT] = items[item, TARGET] * GROUP
-        multiply(arena, table, len(items), weights, step.projection, width, step.channels, NO_FLOOR)
+
+
+@subroutine
+def convolve_bytes(
+    step: Any,
+    reads: np.ndarray,
+    items: np.ndarray,
+    weights: np.ndarray,
+    arena: np.ndarray,
+    index: np.ndarray,
+    scratch: int,
+    table: np.ndarray,
+) -> None:
+    """One integer product over all the reads, whose weights lie together."""
+    width, packed = (step.hidden, step.packed_hidden) if step.hidden else (step.channels, step.packed)
+    depth, pieces = step.depth // 4, 0
+    for number in range(len(reads)):
+        pieces += reads[number].depth // step.depth
+    column = 1
+    for number in range(len(reads)):
+        cells = reads[number].map
+        for piece in range(0, reads[number].depth // 4, depth):
+            for item in range(len(items)):
+                row = index[np.uintp(cells + items[item, SOURCE_PLACE])]
+                table[np.uintp(item * (1 + pieces) + column)] = row * GROUP + piece
+            column += 1
+    for item in range(len(items)):
+        table[item * (1 + pieces)] = scratch + item * width if step.hidden else items[item, TARGET] * GROUP
+    multiply_bytes(
+        arena, table, len(items), pieces, depth, weights, reads[0].weights, width, step.bias, step.floor, packed != 0
+    )
+
+
+@subroutine
+def project(
+    step: Any,
+    items: np.ndarray,
+    weights: np.ndarray,
+    arena: np.ndarray,
+    scratch: int,
+    table: np.ndarray,
+    byte_table: np.ndarray,
+) -> None:
+    """Apply a step's projection to the hidden values that its convolution left in `scratch`."""
+    count, hidden, matrix, bias = len(items), step.hidden, step.projection, step.projection_bias
+    if step.packed_hidden:
+        for item in range(count):
+            byte_table[2 * item], byte_table[2 * item + 1] = items[item, TARGET] * GROUP, scratch + item * hidden
+        multiply_bytes(
+            arena,
+            byte_table,
+            count,
+            np.intp(1),
+            hidden // 4,
+            weights,
+            matrix,
+            step.channels,
+            bias,
+            NO_FLOOR,
+            np.bool_(False),
+        )
+    else:
+        for item in range(count):
+            table[item, RESULT], table[item, START] = items[item, TARGET] * GROUP, bias
+            table[item, INPUT] = scratch + item * hidden
+        multiply(arena, table, count, weights, matrix, hidden, step.channels, NO_FLOOR)
 
 
 def tile_scratch(products: int, tiles: int, depth: int, channels: int) -> int:
@@ -108,7 +177,7 @@ def convolve_tiles(
         width = min(PANEL, step.channels - first)
         for product in range(products):
             matrix = step.weights + (first * products + product * width) * depth
-            shifts = (product * input_stride, 0, product * result_stride)
+            shifts = (product * result_stride, 0, product * input_stride)
             multiply_panel(arena, table, rows, shifts, weights, matrix, depth, width, NO_FLOOR)
         for tile in range(len(items)):
             for y in range(side):

@@ -19,7 +19,7 @@ ROWS = 6
 PANEL = LANES * (4 if UNIT.registers == 32 else 2)
 MAX_BLOCK = 192  # cells or tiles in one task
 
-CANVAS, SUM, DIRECT, TILED = range(4)
+CANVAS, SUM, DIRECT, TILED, INTEGER = range(5)
 
 STEP = np.dtype(
     [
@@ -31,6 +31,8 @@ STEP = np.dtype(
         ("map", "i8"),  # where cell (0, 0) of the output lies in `index`
         ("first_row", "i8"),  # of the output's active cells
         ("channels", "i8"),  # padded, as are all widths here
+        ("packed", "i8"),  # whether the output is stored as bytes
+        ("row_size", "i8"),  # in the arena's elements
         ("first_active", "i8"),
         # Geometry, as in Taps. Sources have one shape, and `source_pitch` cells from row to row.
         ("step", "i8"),
@@ -41,11 +43,12 @@ STEP = np.dtype(
         ("first_phase", "i8"),
         ("first_source", "i8"),  # sources, as reads with no offset
         ("sources", "i8"),
-        ("depth", "i8"),  # the channels of all sources
+        ("depth", "i8"),  # TILED: the channels of all sources. INTEGER: the most that divide every source's
         ("skips_zeros", "i8"),  # DIRECT: whether most reads find the row of zeros
         ("weights", "i8"),  # TILED
-        ("bias", "i8"),
+        ("bias", "i8"),  # scales follow it for INTEGER, and for a packed CANVAS
         ("hidden", "i8"),  # channels before the projection, if there is one
+        ("packed_hidden", "i8"),
         ("projection", "i8"),
         ("projection_bias", "i8"),
         # Each phase lists its work at `items[first_item + phase * capacity :]`, and counts it in `counts`.

@@ -1,6 +1,10 @@
-"""The matrix product at the heart of every convolution, blocked for the CPU's registers."""
+"""The matrix product at the heart of every convolution, blocked for the CPU's registers.
+
+It comes in two kinds that share their inner loop: on floats, and on bytes that are packed four to a float's place.
+"""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,12 +23,17 @@ from pillarkit._cpu.simd import (
     emit_prefetch,
     emit_splat,
     emit_store,
+    emit_store_bytes,
 )
 from pillarkit._cpu.target import LANES
+from pillarkit.engine.kernels.dot import SUMS, emit_dot
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS
 
-# Columns of a table of arena offsets: a row's input, the values that its sums start from, and its result.
-INPUT, START, RESULT = range(3)
+# Columns of a table of arena offsets: a row's result, the values that its sums start from, and its input.
+RESULT, START, INPUT = range(3)
+
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INDEX = ir.IntType(64)
 _WIDTHS = range(math.gcd(PANEL, GROUP), PANEL + 1, GROUP)  # the last panel may be narrow
 
 
@@ -44,7 +53,7 @@ def multiply_panel(
 
     `shifts` is added to the three columns of `table`. A row may be repeated within its group of ROWS.
     """
-    _multiply(arena, table, count, shifts, weights, panel, depth, width, floor)
+    _float_groups(arena, table, weights, shifts, (count // ROWS, panel, depth, width), floor)
 
 
 @subroutine
@@ -64,70 +73,152 @@ def multiply(
             table[count, column] = table[count - 1, column]
         count += 1
     for first in range(0, width, PANEL):
-        panel_width = min(PANEL, width - first)
-        multiply_panel(
-            arena, table, count, (0, first, first), weights, matrix + first * depth, depth, panel_width, floor
+        panel = matrix + first * depth
+        multiply_panel(arena, table, count, (first, first, 0), weights, panel, depth, min(PANEL, width - first), floor)
+
+
+@subroutine
+def multiply_bytes(
+    arena: np.ndarray,
+    table: np.ndarray,
+    count: int,
+    pieces: int,
+    depth: int,
+    weights: np.ndarray,
+    matrix: int,
+    width: int,
+    bias: int,
+    floor: np.float32,
+    packed: bool,
+) -> None:
+    """``result = max(input @ weights * scales + bias, floor)``, summed in integers; stored as bytes if `packed`.
+
+    The flat `table` has for each row its result, then the `pieces` of its input, each of `depth` times four bytes.
+    The scales follow the bias in the arena.
+    """
+    for entry in range(count * (1 + pieces), (count + ROWS - 1) // ROWS * ROWS * (1 + pieces)):
+        table[entry] = table[entry - 1 - pieces]
+    for first in range(0, width, PANEL):
+        sizes = ((count + ROWS - 1) // ROWS, matrix + first * depth * pieces, depth, min(PANEL, width - first), pieces)
+        _byte_groups(
+            arena,
+            table,
+            weights,
+            (first // 4 if packed else first, bias + first, bias + width + first),
+            sizes,
+            floor,
+            packed,
         )
 
 
 @intrinsic
-def _multiply(
-    typing: Any,
-    arena: Any,
-    table: Any,
-    count: Any,
-    shifts: Any,
-    weights: Any,
-    panel: Any,
-    depth: Any,
-    width: Any,
-    floor: Any,
+def _float_groups(typing: Any, arena: Any, table: Any, weights: Any, shifts: Any, sizes: Any, floor: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        bases, entries, packed_weights = _emit_arrays(context, builder, signature, args)
+        groups, offset, depth, width = cgutils.unpack_tuple(builder, args[4])
+        panel, floors = builder.gep(packed_weights, [offset]), emit_splat(builder, args[5], LANES)
+        for block, group in _emit_blocks(builder, _FLOATS, width, groups):
+            rows = block.table_rows(entries, group, _INDEX(3))
+            starts = block.addresses(bases[START], rows, _INDEX(START))
+            block.start(lambda row, column, starts=starts: emit_load(builder, starts[row], column, LANES))
+            # Weights lie in the order of use, and mostly in main memory: each group fetches a part of the next panel.
+            part = builder.mul(builder.urem(group, _INDEX(max(block.width // CACHE_LINE, 1))), _INDEX(CACHE_LINE))
+            ahead = builder.gep(panel, [builder.mul(builder.add(part, width), depth)])
+            block.accumulate(emit_fma, block.addresses(bases[INPUT], rows, _INDEX(INPUT)), panel, depth, ahead)
+            for result, column, total in block.totals(block.addresses(bases[RESULT], rows, _INDEX(RESULT))):
+                emit_store(builder, result, _INDEX(column), emit_maximum(builder, floors, total))
+
+    indices = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4))
+    return types.void(arena, table, weights, *indices, types.float32), emit
+
+
+@intrinsic
+def _byte_groups(
+    typing: Any, arena: Any, table: Any, weights: Any, shifts: Any, sizes: Any, floor: Any, packed: Any
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        arena_data, table_data, weight_data = (
-            emit_data(context, builder, signature.args[n], args[n]) for n in (0, 1, 4)
-        )
-        bases = [builder.gep(arena_data, [shift]) for shift in cgutils.unpack_tuple(builder, args[3])]
-        panel_data = builder.gep(weight_data, [args[5]])
-        for own_width in _WIDTHS:
-            with builder.if_then(builder.icmp_signed("==", args[7], args[7].type(own_width))):
-                _emit_groups(builder, bases, table_data, args[2], panel_data, args[6], own_width, args[8])
+        (results, bias, scales), entries, packed_weights = _emit_arrays(context, builder, signature, args)
+        groups, offset, depth, width, pieces = cgutils.unpack_tuple(builder, args[4])
+        values, panel = emit_data(context, builder, arena, args[0]), builder.gep(packed_weights, [offset])
+        floors = emit_splat(builder, args[5], LANES)
 
-    index = types.intp
-    return types.void(arena, table, index, types.UniTuple(index, 3), weights, index, index, index, types.float32), emit
+        def scaled(total: Any, column: int) -> Any:
+            factors = (emit_load(builder, data, _INDEX(column), LANES) for data in (scales, bias))
+            return emit_fma(builder, builder.sitofp(total, _FLOATS), *factors)
+
+        for block, group in _emit_blocks(builder, SUMS, width, groups):
+            rows = block.table_rows(entries, group, builder.add(pieces, _INDEX(1)))
+            block.start(lambda row, column: SUMS(None))
+            with cgutils.for_range(builder, pieces) as piece:
+                own_weights = builder.gep(panel, [builder.mul(builder.mul(piece.index, depth), width)])
+                block.accumulate(
+                    emit_dot, block.addresses(values, rows, builder.add(piece.index, _INDEX(1))), own_weights, depth
+                )
+            targets = block.addresses(results, rows, _INDEX(RESULT))
+            with builder.if_else(args[6]) as (as_bytes, as_floats):
+                with as_bytes:
+                    for result, column, total in block.totals(targets):
+                        emit_store_bytes(builder, result, _INDEX(column // 4), scaled(total, column))
+                with as_floats:
+                    for result, column, total in block.totals(targets):
+                        emit_store(
+                            builder, result, _INDEX(column), emit_maximum(builder, floors, scaled(total, column))
+                        )
+
+    indices = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 5))
+    return types.void(arena, table, weights, *indices, types.float32, types.boolean), emit
 
 
-def _emit_groups(
-    builder: Any, bases: list, table: Any, count: Any, panel: Any, depth: Any, width: int, floor: Any
-) -> None:
-    number = count.type
-    columns = [number(column) for column in range(0, width, LANES)]
-    sums = [[cgutils.alloca_once(builder, ir.VectorType(ir.FloatType(), LANES)) for _ in columns] for _ in range(ROWS)]
-    next_panel = builder.gep(panel, [builder.mul(depth, number(width))])
+def _emit_arrays(context: Any, builder: Any, signature: Any, args: Any) -> tuple[list, Any, Any]:
+    """The arena at each of the shifts, the table and the weights."""
+    arena, table, weights = (emit_data(context, builder, signature.args[n], args[n]) for n in range(3))
+    return [builder.gep(arena, [shift]) for shift in cgutils.unpack_tuple(builder, args[3])], table, weights
 
-    with cgutils.for_range(builder, builder.udiv(count, number(ROWS))) as group:
-        entries = builder.gep(table, [builder.mul(group.index, number(3 * ROWS))])
 
-        def rows(column: int) -> list:
-            offsets = [builder.load(builder.gep(entries, [number(3 * row + column)])) for row in range(ROWS)]
-            return [builder.gep(bases[column], [offset]) for offset in offsets]
+def _emit_blocks(builder: Any, sum_type: Any, width: Any, groups: Any) -> Iterator[tuple["_Block", Any]]:
+    """For each width that a panel can have, the body of a loop over the groups of rows."""
+    for own_width in _WIDTHS:
+        with (
+            builder.if_then(builder.icmp_signed("==", width, _INDEX(own_width))),
+            cgutils.for_range(builder, groups) as loop,
+        ):
+            yield _Block(builder, sum_type, own_width), loop.index
 
-        for start, row_sums in zip(rows(START), sums, strict=True):
-            for column, total in zip(columns, row_sums, strict=True):
-                builder.store(emit_load(builder, start, column, LANES), total)
-        # Weights lie in the order of use, and mostly in main memory: each group fetches a part of the next panel.
-        part = builder.urem(group.index, number(max(width // CACHE_LINE, 1)))
-        ahead = builder.gep(next_panel, [builder.mul(builder.mul(part, depth), number(CACHE_LINE))])
-        inputs = rows(INPUT)
+
+class _Block:
+    """Emits the work on ROWS x `width` sums, which LLVM keeps in registers."""
+
+    def __init__(self, builder: Any, sum_type: Any, width: int) -> None:
+        self._builder, self.width, self._columns = builder, width, range(0, width, LANES)
+        self._sums = [[cgutils.alloca_once(builder, sum_type) for _ in self._columns] for _ in range(ROWS)]
+
+    def table_rows(self, table: Any, group: Any, row_length: Any) -> list:
+        builder = self._builder
+        first = builder.mul(group, _INDEX(ROWS))
+        return [builder.gep(table, [builder.mul(builder.add(first, _INDEX(row)), row_length)]) for row in range(ROWS)]
+
+    def addresses(self, base: Any, table_rows: list, column: Any) -> list:
+        builder = self._builder
+        return [builder.gep(base, [builder.load(builder.gep(row, [column]))]) for row in table_rows]
+
+    def start(self, value: Callable[..., Any]) -> None:
+        for row, sums in enumerate(self._sums):
+            for column, total in zip(self._columns, sums, strict=True):
+                self._builder.store(value(row, _INDEX(column)), total)
+
+    def accumulate(self, step: Callable[..., Any], inputs: list, panel: Any, depth: Any, ahead: Any = None) -> None:
+        builder = self._builder
         with cgutils.for_range(builder, depth) as loop:
-            emit_prefetch(builder, ahead, builder.mul(loop.index, number(CACHE_LINE)))
-            weight_row = builder.gep(panel, [builder.mul(loop.index, number(width))])
-            factors = [emit_load(builder, weight_row, column, LANES) for column in columns]
-            for source, row_sums in zip(inputs, sums, strict=True):
+            if ahead is not None:
+                emit_prefetch(builder, ahead, builder.mul(loop.index, _INDEX(CACHE_LINE)))
+            weight_row = builder.gep(panel, [builder.mul(loop.index, _INDEX(self.width))])
+            factors = [emit_load(builder, weight_row, _INDEX(column), LANES) for column in self._columns]
+            for source, sums in zip(inputs, self._sums, strict=True):
                 value = emit_splat(builder, builder.load(builder.gep(source, [loop.index])), LANES)
-                for factor, total in zip(factors, row_sums, strict=True):
-                    builder.store(emit_fma(builder, value, factor, builder.load(total)), total)
-        floors = emit_splat(builder, floor, LANES)
-        for result, row_sums in zip(rows(RESULT), sums, strict=True):
-            for column, total in zip(columns, row_sums, strict=True):
-                emit_store(builder, result, column, emit_maximum(builder, floors, builder.load(total)))
+                for factor, total in zip(factors, sums, strict=True):
+                    builder.store(step(builder, value, factor, builder.load(total)), total)
+
+    def totals(self, results: list) -> Iterator[tuple[Any, int, Any]]:
+        for result, sums in zip(results, self._sums, strict=True):
+            for column, total in zip(self._columns, sums, strict=True):
+                yield result, column, self._builder.load(total)

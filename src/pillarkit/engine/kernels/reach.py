@@ -42,7 +42,7 @@ def choose_work(
 ) -> None:
     """Activate the cells that read an active cell or, with `use_cells`, those in `cells` (y * width + x)."""
     period, pitch, stride = step.period, step.width + 2 * MARGIN, step.step
-    first_active, row_size, row = step.first_active, step.channels // GROUP, step.first_row
+    first_active, row_size, row = step.first_active, step.row_size // GROUP, step.first_row
     _copy(background, step.map, index, step.map, step.height * pitch)
     for phase in range(period * period):
         counts[step.first_phase + phase] = 0

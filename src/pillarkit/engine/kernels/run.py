@@ -5,8 +5,15 @@ import numpy as np
 from pillarkit._cpu.jit import kernel
 from pillarkit._cpu.simd import any_at_least, load, splat, store
 from pillarkit.engine.kernels.atomics import increment, wait_for
-from pillarkit.engine.kernels.compute import add_cells, convolve_cells, convolve_tiles
-from pillarkit.engine.kernels.layout import CANVAS, DIRECT, GROUP, MARGIN, ROWS, SUM
+from pillarkit.engine.kernels.compute import (
+    add_cells,
+    convolve_bytes,
+    convolve_cells,
+    convolve_tiles,
+    project,
+    store_group,
+)
+from pillarkit.engine.kernels.layout import CANVAS, DIRECT, GROUP, INTEGER, MARGIN, ROWS, SUM, TILED
 from pillarkit.engine.kernels.reach import choose_work
 
 COUNTER_SPACING = 8  # a cache line; each step has a counter of tasks done, then one of tasks claimed for each thread
@@ -14,20 +21,32 @@ COUNTER_SPACING = 8  # a cache line; each step has a counter of tasks done, then
 
 @kernel
 def place_pillars(
-    steps: np.ndarray, features: np.ndarray, coords: np.ndarray, stale: np.ndarray, arena: np.ndarray, index: np.ndarray
+    steps: np.ndarray,
+    features: np.ndarray,
+    coords: np.ndarray,
+    stale: np.ndarray,
+    arena: np.ndarray,
+    index: np.ndarray,
+    scratch: int,
 ) -> None:
     """Take the pillars at `stale` off the canvas, and put these on."""
     canvas, channels = steps[0], features.shape[1]
-    pitch, whole = canvas.width + 2 * MARGIN, channels // GROUP * GROUP
+    pitch = canvas.width + 2 * MARGIN
     for pillar in range(len(stale)):
         index[canvas.map + stale[pillar, 1] * pitch + stale[pillar, 2]] = 0
     for pillar in range(len(coords)):
-        row = canvas.first_row * GROUP + pillar * canvas.channels
+        row = canvas.first_row * GROUP + pillar * canvas.row_size
         index[canvas.map + coords[pillar, 1] * pitch + coords[pillar, 2]] = row // GROUP
-        for channel in range(0, whole, GROUP):
-            store(arena, row + channel, load(features, pillar * channels + channel, GROUP))
-        for channel in range(whole, canvas.channels):
-            arena[row + channel] = features[pillar, channel] if channel < channels else 0
+        for channel in range(0, canvas.channels, GROUP):
+            if channel + GROUP <= channels:
+                values = load(features, pillar * channels + channel, GROUP)
+            else:
+                for lane in range(GROUP):
+                    arena[scratch + lane] = features[pillar, channel + lane] if channel + lane < channels else 0
+                values = load(arena, scratch, GROUP)
+            if canvas.packed:
+                values = values * load(arena, canvas.bias + canvas.channels + channel, GROUP)
+            store_group(arena, row, channel, values, canvas.packed)
 
 
 @kernel
@@ -62,7 +81,7 @@ def run_steps(
         step = steps[number]
         computes = number >= first and step.kind != CANVAS
         most = 0
-        phase_count = step.period * step.period if computes and step.kind in (SUM, DIRECT) else int(computes)
+        phase_count = step.period * step.period if computes and step.kind != TILED else int(computes)
         for phase in range(phase_count):
             most = max(most, counts[step.first_phase + phase])
         blocks = (most + step.block - 1) // step.block
@@ -90,9 +109,13 @@ def run_steps(
                     add_cells(step, own_reads, own, weights, arena, index)
                 elif step.kind == DIRECT:
                     convolve_cells(step, own_reads, own, weights, arena, index, scratch, table, offsets)
+                elif step.kind == INTEGER:
+                    convolve_bytes(step, own_reads, own, weights, arena, index, scratch, offsets)
                 else:
                     sources = reads[step.first_source : step.first_source + step.sources]
                     convolve_tiles(step, sources, own, weights, arena, index, scratch, table, offsets)
+                if step.hidden:
+                    project(step, own, weights, arena, scratch, table, offsets)
             elif number + 1 < stop:
                 choose_work(steps[number + 1], phases, reads, background, index, items, counts, line, cells, use_cells)
             increment(counters, done)

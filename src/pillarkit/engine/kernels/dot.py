@@ -1,0 +1,57 @@
+"""Four byte products summed into each 32-bit lane, with the best instructions that the CPU has.
+
+Activations run from 0 to 127 and weights from -127 to 127. So it does not matter whether an instruction takes the
+activations as signed (ARM) or unsigned (x86), no 16-bit sum of two products saturates, and all paths agree exactly.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from pillarkit._cpu.target import DOT, FEATURES, LANES
+
+SUMS = ir.VectorType(ir.IntType(32), LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
+_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_X86_PAIR_SUMS = {
+    4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
+
+
+def _add_neighbours(builder: Any, values: Any, result: Any) -> Any:
+    halves = (
+        builder.shuffle_vector(
+            values, values, ir.VectorType(ir.IntType(32), result.count)(list(range(first, 2 * result.count, 2)))
+        )
+        for first in (0, 1)
+    )
+    return builder.add(*(builder.sext(half, result) for half in halves))
+
+
+def emit_dot(builder: Any, activations: Any, weights: Any, total: Any) -> Any:
+    """`activations` and `weights` are any vectors of one register."""
+    activations, weights = builder.bitcast(activations, _BYTES), builder.bitcast(weights, _BYTES)
+    if DOT == "vnni":
+        # This older signature is one that every LLVM reads.
+        words = (builder.bitcast(values, SUMS) for values in (activations, weights))
+        return _call(builder, f"x86.avx512.vpdpbusd.{32 * LANES}", SUMS, total, *words)
+    if DOT == "sdot":
+        # LLVM learns of the instruction only from the names of cores that it knows.
+        features = ",".join(f"+{feature}" for feature in sorted({*FEATURES, "dotprod"}))
+        set.add(builder.function.attributes, f'"target-features"="{features}"')
+        return _call(builder, "aarch64.neon.sdot.v4i32.v16i8", SUMS, total, weights, activations)
+    if DOT == "pairs":
+        bytes_to_pairs, pairs_to_sums = _X86_PAIR_SUMS[LANES]
+        pairs = _call(builder, f"x86.{bytes_to_pairs}", _PAIRS, activations, weights)
+        return builder.add(total, _call(builder, f"x86.{pairs_to_sums}", SUMS, pairs, _PAIRS([1] * _PAIRS.count)))
+    wide = ir.VectorType(ir.IntType(16), _BYTES.count)
+    products = builder.mul(builder.sext(activations, wide), builder.sext(weights, wide))
+    return builder.add(total, _add_neighbours(builder, _add_neighbours(builder, products, _PAIRS), SUMS))
