@@ -39,6 +39,12 @@ class _VectorModel(models.PrimitiveModel):
 # Emitters, for intrinsics here and elsewhere.
 
 
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Call LLVM's intrinsic `name`."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
+
+
 def emit_data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return context.make_array(array_type)(context, builder, array).data
 
@@ -61,9 +67,7 @@ def emit_splat(builder: Any, value: Any, width: int) -> Any:
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    signature = ir.FunctionType(a.type, [a.type] * 3)
-    name = f"llvm.fmuladd.v{a.type.count}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a, b, c])
+    return emit_call(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
@@ -84,9 +88,7 @@ def emit_store_bytes(builder: Any, data: Any, offset: Any, value: Any) -> None:
 def emit_prefetch(builder: Any, data: Any, offset: Any) -> None:
     """Ask for a line to be brought to the second-level cache. Any address is safe."""
     address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
-    signature = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
-    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(prefetch, [address, INT32(0), INT32(2), INT32(1)])
+    emit_call(builder, "prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
 
 
 # Intrinsics, for kernels.

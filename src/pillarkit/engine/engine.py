@@ -10,7 +10,7 @@ from pillarkit._cpu.threads import run_range, run_shares
 from pillarkit.engine.graph import read_graph
 from pillarkit.engine.heads import split_heads
 from pillarkit.engine.kernels import run
-from pillarkit.engine.kernels.layout import GROUP, MAX_BLOCK
+from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK
 from pillarkit.engine.plan import Plan
 from pillarkit.model import Model
 
@@ -87,18 +87,37 @@ class Workspace:
         for number, (first_row, cells) in enumerate(plan.examples, start=1):
             self._run(number, number + 1, cells, threads=1)
             step = plan.steps[number]
-            size = len(cells) * step["row_size"]
-            computed = self._arena[step["first_row"] * GROUP :][:size]
+            rows = self._arena[step["first_row"] * GROUP :][: len(cells) * step["row_size"]]
             for store in (plan.constants, self._arena):
-                store[first_row * GROUP :][:size] = computed
+                store[first_row * GROUP :][: len(rows)] = rows
             self._run(number, number + 1, _NO_CELLS, threads=1)  # its rows are about to be reused
 
-    def run_body(self, features: np.ndarray, coords: np.ndarray) -> None:
+    def _place(self, features: np.ndarray, coords: np.ndarray) -> None:
         run.place_pillars(
             self._plan.steps, features, coords, self._placed, self._arena, self._index, self._private[0][0]
         )
         self._placed = coords.copy()
+
+    def run_body(self, features: np.ndarray, coords: np.ndarray) -> None:
+        self._place(features, coords)
         self._run(1, self._plan.class_steps.stop, None, self.threads)
+
+    def active_rows(self, features: np.ndarray, coords: np.ndarray) -> Iterator[np.ndarray]:
+        """Run a float plan step by step, and show each map's active cells until the next step."""
+        self._place(features, coords)
+        for number, step in enumerate(self._plan.steps):
+            if number:
+                self._run(number, number + 1, None, self.threads)
+            cells = self._index[step["map"] :][: step["height"] * (step["width"] + 2 * MARGIN)]
+            size = np.count_nonzero(cells >= step["first_active"]) * step["channels"]
+            yield self._arena[step["first_row"] * GROUP :][:size].reshape(-1, step["channels"])
+
+    def background_sample(self, number: int) -> np.ndarray:
+        """Cells from all over a float step's map for an empty scan."""
+        step = self._plan.steps[number]
+        y, x = (np.linspace(0, step[side] - 1, 23).astype(int) for side in ("height", "width"))
+        rows = self._plan.background[step["map"] + y[:, None] * (step["width"] + 2 * MARGIN) + x]
+        return self._arena[rows.reshape(-1, 1) * GROUP + np.arange(step["channels"])]
 
     def candidates(self, least_logit: float) -> tuple[np.ndarray, np.ndarray]:
         """The cells (y * width + x) with a class logit of at least `least_logit`, and all the logits of each."""

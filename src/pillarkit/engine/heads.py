@@ -29,7 +29,7 @@ def split_heads(class_head: Parts, other_heads: list[Parts]) -> tuple[Parts, Par
 
 
 def _terms(heads: list[Parts]) -> tuple[Convolution, ...]:
-    convolutions = [_last_convolution(parts) for parts in heads]
+    convolutions = [last_convolution(parts) for parts in heads]
     bias = np.concatenate([head.bias for head in convolutions])
     terms: dict[object, Convolution] = {}
     start = 0
@@ -52,6 +52,7 @@ def _terms(heads: list[Parts]) -> tuple[Convolution, ...]:
     return tuple(terms.values())
 
 
-def _last_convolution(parts: Parts) -> Convolution:
+def last_convolution(parts: Parts) -> Convolution:
+    """A head as one convolution with no ReLU."""
     last = parts[0]
     return last if len(parts) == 1 and isinstance(last, Convolution) and not last.relu else joined(parts)

@@ -30,7 +30,7 @@ class Plan:
 
     def __init__(self, class_terms: Parts, other_terms: Parts) -> None:
         terms = class_terms + other_terms
-        layers = [layer for layer in in_order(terms) if layer not in terms] + list(terms)
+        layers = step_order(terms)
         self.class_steps = slice(len(layers) - len(terms), len(layers) - len(other_terms))
         self.other_steps = slice(self.class_steps.stop, len(layers))
         self.steps = np.zeros(len(layers), layout.STEP)
@@ -185,6 +185,10 @@ class Plan:
         self.steps["first_row"] = [starts[slots[layer]] for layer in layers]
         self.steps["first_active"] = starts[0]
         return int(starts[-1])
+
+
+def step_order(terms: Parts) -> list[Layer]:
+    return [layer for layer in in_order(terms) if layer not in terms] + list(terms)
 
 
 def _is_integer(layer: Layer) -> bool:

@@ -5,12 +5,13 @@ import sys
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
 from pillarkit._cpu.jit import inline
-from pillarkit._cpu.simd import emit_data
+from pillarkit._cpu.simd import INT32, emit_call, emit_data
+from pillarkit._cpu.target import IS_ARM
 
 if sys.platform == "win32":
     _system_yield = ctypes.windll.kernel32.SwitchToThread
@@ -19,6 +20,7 @@ else:
 # By name, so that cached code holds no address.
 binding.add_symbol("pillarkit_yield", ctypes.cast(_system_yield, ctypes.c_void_p).value)
 _yield_core = types.ExternalFunction("pillarkit_yield", types.int32())
+_SPINS = 20_000  # some 0.3 ms
 
 
 @intrinsic
@@ -40,8 +42,25 @@ def _read(typing: Any, counters: Any, offset: Any) -> Any:
     return types.int64(counters, types.int64), emit
 
 
+@intrinsic
+def _pause(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if IS_ARM:
+            emit_call(builder, "aarch64.isb", ir.VoidType(), INT32(15))
+        elif binding.get_process_triple().startswith("x86"):
+            emit_call(builder, "x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
 @inline
 def wait_for(counters: np.ndarray, offset: int, value: int) -> None:
-    # The wait is one task long, too short to sleep. Yielding lets the task's thread run if it shares this core.
+    # The wait is part of one task, too short to sleep. If it drags on, that task's thread may want this core; yielding
+    # any sooner would hand a whole time slice to another program at every step.
+    spins = 0
     while _read(counters, offset) < value:
-        _yield_core()
+        spins += 1
+        if spins > _SPINS:
+            _yield_core()
+        else:
+            _pause()

@@ -7,8 +7,8 @@ activations as signed (ARM) or unsigned (x86), no 16-bit sum of two products sat
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from pillarkit._cpu.simd import emit_call
 from pillarkit._cpu.target import DOT, FEATURES, LANES
 
 SUMS = ir.VectorType(ir.IntType(32), LANES)
@@ -19,11 +19,6 @@ _X86_PAIR_SUMS = {
     8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
     16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
 
 
 def _add_neighbours(builder: Any, values: Any, result: Any) -> Any:
@@ -42,16 +37,16 @@ def emit_dot(builder: Any, activations: Any, weights: Any, total: Any) -> Any:
     if DOT == "vnni":
         # This older signature is one that every LLVM reads.
         words = (builder.bitcast(values, SUMS) for values in (activations, weights))
-        return _call(builder, f"x86.avx512.vpdpbusd.{32 * LANES}", SUMS, total, *words)
+        return emit_call(builder, f"x86.avx512.vpdpbusd.{32 * LANES}", SUMS, total, *words)
     if DOT == "sdot":
         # LLVM learns of the instruction only from the names of cores that it knows.
         features = ",".join(f"+{feature}" for feature in sorted({*FEATURES, "dotprod"}))
         set.add(builder.function.attributes, f'"target-features"="{features}"')
-        return _call(builder, "aarch64.neon.sdot.v4i32.v16i8", SUMS, total, weights, activations)
+        return emit_call(builder, "aarch64.neon.sdot.v4i32.v16i8", SUMS, total, weights, activations)
     if DOT == "pairs":
         bytes_to_pairs, pairs_to_sums = _X86_PAIR_SUMS[LANES]
-        pairs = _call(builder, f"x86.{bytes_to_pairs}", _PAIRS, activations, weights)
-        return builder.add(total, _call(builder, f"x86.{pairs_to_sums}", SUMS, pairs, _PAIRS([1] * _PAIRS.count)))
+        pairs = emit_call(builder, f"x86.{bytes_to_pairs}", _PAIRS, activations, weights)
+        return builder.add(total, emit_call(builder, f"x86.{pairs_to_sums}", SUMS, pairs, _PAIRS([1] * _PAIRS.count)))
     wide = ir.VectorType(ir.IntType(16), _BYTES.count)
     products = builder.mul(builder.sext(activations, wide), builder.sext(weights, wide))
     return builder.add(total, _add_neighbours(builder, _add_neighbours(builder, products, _PAIRS), SUMS))
