@@ -24,7 +24,7 @@ def test_narrower_and_wider_vectors(shape):
     script = (
         "import sys, pytest; from pillarkit._cpu.target import UNIT; "
         f"assert UNIT.name == {shape!r}, UNIT; "
-        "sys.exit(pytest.main(['-qx', 'tests/engine/test_engine.py', 'tests/pillars/test_encode.py']))"
+        "sys.exit(pytest.main(['-qx', 'tests/engine/test_engine.py', 'tests/engine/test_integer.py', 'tests/pillars/test_encode.py']))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script],

@@ -7,7 +7,7 @@ import numpy as np
 
 from pillarkit._cpu.simd import aligned_empty
 from pillarkit._cpu.threads import run_range, run_shares
-from pillarkit.engine.graph import read_graph
+from pillarkit.engine.graph import read_heads
 from pillarkit.engine.heads import split_heads
 from pillarkit.engine.kernels import run
 from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK
@@ -27,7 +27,7 @@ class SparseEngine:
     """
 
     def __init__(self, model: Model) -> None:
-        class_head, *other_heads = read_graph(model)
+        class_head, *other_heads = read_heads(model)
         terms = split_heads(class_head, other_heads)
         self._plan, self._channels = Plan(*terms), (terms[0][0].channels, terms[1][0].channels)
         workspace = Workspace(self._plan, self._channels, threads=1)

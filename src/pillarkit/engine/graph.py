@@ -18,13 +18,15 @@ class UnsupportedGraphError(ValueError):
     """The graph has something that the sparse engine does not run."""
 
 
-def read_graph(model: Model) -> list[Parts]:
-    """The outputs of the model's heads, as layers."""
-    network, outputs = model.network, model.description.head.outputs
+def read_heads(model: Model) -> list[Parts]:
     columns, rows, _ = model.description.grid.cells().shape
-    reader = _Reader(
-        network, Canvas(shape=(rows, columns), bias=np.zeros(model.description.encoder.channels, np.float32))
-    )
+    canvas = Canvas(shape=(rows, columns), bias=np.zeros(model.description.encoder.channels, np.float32))
+    return read_graph(model.network, canvas, model.description.head.outputs)
+
+
+def read_graph(network: onnx.ModelProto, canvas: Canvas, outputs: Sequence[str]) -> list[Parts]:
+    """The values named `outputs`, as layers over `canvas`."""
+    reader = _Reader(network, canvas)
     for node in _needed_nodes(network.graph, outputs):
         try:
             reader.read(node)

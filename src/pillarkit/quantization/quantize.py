@@ -11,7 +11,7 @@ from pillarkit._cloud import Points
 from pillarkit._files import StrPath
 from pillarkit.detect import Detector, Pillars, Sensor
 from pillarkit.engine import SparseEngine
-from pillarkit.engine.graph import read_graph
+from pillarkit.engine.graph import read_heads
 from pillarkit.engine.heads import last_convolution
 from pillarkit.engine.layers import Convolution, Layer, in_order
 from pillarkit.model import Model
@@ -48,7 +48,7 @@ def quantize(
     detector = Detector(model, backend="cpu", sensor=sensor)
     source = detector.model
     # Copies, since a head's convolution may also be read by another layer or head.
-    heads = tuple(replace(last_convolution(parts)) for parts in read_graph(source))
+    heads = tuple(replace(last_convolution(parts)) for parts in read_heads(source))
     layers = in_order(heads)
     if any(layer.quantum for layer in layers):
         raise ValueError("model must be in float32, got one that is quantized already")

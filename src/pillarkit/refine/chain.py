@@ -11,7 +11,7 @@ from pillarkit._cpu.threads import run_range
 from pillarkit.engine.graph import read_graph
 from pillarkit.engine.kernels.layout import ROWS
 from pillarkit.engine.kernels.product import multiply
-from pillarkit.engine.layers import Convolution, Layer, in_order
+from pillarkit.engine.layers import Canvas, Convolution, in_order
 from pillarkit.engine.weights import WeightPacker, pad_channels, padded
 
 _MAPS = ROWS  # at a time, so that a layer with one cell a map still fills the product's rows
@@ -21,7 +21,7 @@ class Chain:
     """Runs `network` on maps ``[R, *shape, channels]``. Its last layer must leave one cell a map."""
 
     def __init__(self, network: onnx.ModelProto, shape: tuple[int, int], channels: int) -> None:
-        source = Layer(shape=shape, bias=np.zeros(channels, np.float32))
+        source = Canvas(shape=shape, bias=np.zeros(channels, np.float32))
         layers = in_order(read_graph(network, source, [network.graph.output[0].name])[0])
         convolutions = [layer for layer in layers[1:] if isinstance(layer, Convolution)]
         if [layer.sources for layer in convolutions] != [(layer,) for layer in layers[:-1]] or not all(

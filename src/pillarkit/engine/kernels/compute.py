@@ -177,7 +177,7 @@ def convolve_tiles(
         width = min(PANEL, step.channels - first)
         for product in range(products):
             matrix = step.weights + (first * products + product * width) * depth
-            shifts = (product * result_stride, 0, product * input_stride)
+            shifts = (product * input_stride, 0, product * result_stride)
             multiply_panel(arena, table, rows, shifts, weights, matrix, depth, width, NO_FLOOR)
         for tile in range(len(items)):
             for y in range(side):

@@ -29,8 +29,8 @@ from pillarkit._cpu.target import LANES
 from pillarkit.engine.kernels.dot import SUMS, emit_dot
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS
 
-# Columns of a table of arena offsets: a row's result, the values that its sums start from, and its input.
-RESULT, START, INPUT = range(3)
+# Columns of a table of arena offsets: a row's input, the values that its sums start from, and its result.
+INPUT, START, RESULT = range(3)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(64)
@@ -74,7 +74,7 @@ def multiply(
         count += 1
     for first in range(0, width, PANEL):
         panel = matrix + first * depth
-        multiply_panel(arena, table, count, (first, first, 0), weights, panel, depth, min(PANEL, width - first), floor)
+        multiply_panel(arena, table, count, (0, first, first), weights, panel, depth, min(PANEL, width - first), floor)
 
 
 @subroutine
@@ -154,7 +154,7 @@ def _byte_groups(
                 block.accumulate(
                     emit_dot, block.addresses(values, rows, builder.add(piece.index, _INDEX(1))), own_weights, depth
                 )
-            targets = block.addresses(results, rows, _INDEX(RESULT))
+            targets = block.addresses(results, rows, _INDEX(0))
             with builder.if_else(args[6]) as (as_bytes, as_floats):
                 with as_bytes:
                     for result, column, total in block.totals(targets):
