@@ -90,3 +90,15 @@ def test_shares_run_side_by_side():
 def test_an_error_in_any_share_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         run_shares(lambda share: 1 / (share - 2), 4)
+
+
+def test_kernels_are_read_from_a_folder_that_cannot_be_written(run):
+    assert run() == ("11", True)
+    # Permission bits do not stop root, so refuse Numba's trial write instead.
+    script = """
+import tempfile
+def refuse(*args, **options): raise PermissionError
+tempfile.TemporaryFile = refuse
+import caller; print(caller.add(10))
+"""
+    assert run(script) == ("11", False)

@@ -1,16 +1,22 @@
 """The pillar encoder, straight from binned points: the padded tensor never exists."""
 
+from typing import Any
+
 import numpy as np
 
 from pillarkit._cpu.decorate import cell_centre, decorate_rows
 from pillarkit._cpu.jit import inline, kernel
-from pillarkit._cpu.simd import fma, load, maximum, splat, store
+from pillarkit._cpu.simd import fma, lane, load, maximum, splat, store
 from pillarkit._cpu.target import LANES
 
 BLOCK = 4 * LANES  # channels at a time: four independent chains hide the latency of a multiply-add
 
 # Rows of a linear encoder's `terms`: what multiplies each quantity, then the two lower limits of the output.
-MEAN, CENTRE, BIAS, FLOOR, PADDED_FLOOR, POINT = 0, 3, 6, 7, 8, 9
+MEAN, CENTRE, BIAS, FLOOR, PADDED_FLOOR, POINT = 0, 3, 5, 6, 7, 8
+
+# What a pillar's points share: its centre, one over their count, and the sum of their offsets.
+SHARED, _SHARE, _TOTAL = 8, 3, 4
+_CHUNK = 48  # pillars, whose rows stay in the first-level cache from pass to pass
 
 
 @kernel
@@ -25,46 +31,87 @@ def encode_linear(
     bounds: np.ndarray,
     max_points: int,
     terms: np.ndarray,
+    fourth: int,
+    shared: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """One layer over linear features. Only the point's own terms lie inside the maximum; the rest is added once."""
-    width = out.shape[1]
-    fields = len(terms) - POINT
-    fourth = np.uintp(3 if fields > 3 else 0)
-    for block in range(0, width, BLOCK):
-        weight_x = load(terms, POINT * width + block, BLOCK)
-        weight_y = load(terms, (POINT + 1) * width + block, BLOCK)
-        weight_z = load(terms, (POINT + 2) * width + block, BLOCK)
-        weight_fourth = load(terms, (POINT + 3) * width + block, BLOCK) if fields > 3 else splat(0, BLOCK)
-        for pillar in range(start, stop):
-            centre_x, centre_y, centre_z = cell_centre(coords, pillar, bounds)
-            count, point = counts[pillar], np.uint32(last[pillar])
-            sum_x = sum_y = sum_z = np.float32(0)
-            best = splat(-np.inf, BLOCK)
-            for _ in range(count):
-                # Relative to the centre, the terms are small and do not cancel.
-                x, y, z = points[point, 0] - centre_x, points[point, 1] - centre_y, points[point, 2] - centre_z
-                sum_x, sum_y, sum_z = sum_x + x, sum_y + y, sum_z + z
-                value = fma(z, weight_z, fma(y, weight_y, splat(x, BLOCK) * weight_x))
-                value = fma(points[point, fourth], weight_fourth, value)
-                for field in range(4, fields):
-                    value = fma(points[point, field], load(terms, (POINT + field) * width + block, BLOCK), value)
-                best = maximum(value, best)
-                point = np.uint32(previous[point])
-            share = np.float32(1) / np.float32(count)
-            shared = load(terms, BIAS * width + block, BLOCK)
-            shared = fma(centre_x, load(terms, CENTRE * width + block, BLOCK), shared)
-            shared = fma(centre_y, load(terms, (CENTRE + 1) * width + block, BLOCK), shared)
-            shared = fma(centre_z, load(terms, (CENTRE + 2) * width + block, BLOCK), shared)
-            best = fma(sum_x * share, load(terms, MEAN * width + block, BLOCK), best)
-            best = fma(sum_y * share, load(terms, (MEAN + 1) * width + block, BLOCK), best)
-            best = fma(sum_z * share, load(terms, (MEAN + 2) * width + block, BLOCK), best)
-            floor = load(terms, (PADDED_FLOOR if count < max_points else FLOOR) * width + block, BLOCK)
-            store(out, pillar * width + block, maximum(best + shared, floor))
+    """One layer over linear features. Only the point's own terms lie inside the maximum; the rest is added once.
+
+    `terms` is ``[blocks, rows, BLOCK]``. It has a fourth field, read from column `fourth`, even if its weights are 0.
+    `shared` is ``[pillars, SHARED]`` scratch.
+    """
+    for first in range(start, stop, _CHUNK):
+        chunk = range(np.uintp(first), np.uintp(min(first + _CHUNK, stop)))
+        for pillar in chunk:
+            shared[pillar, 0], shared[pillar, 1], shared[pillar, 2] = cell_centre(coords, pillar, bounds)
+            shared[pillar, _SHARE] = np.float32(1) / np.float32(counts[pillar])
+        for block in range(len(terms)):
+            # Two passes, each with its weights in registers. LLVM needs telling when there is no fifth field.
+            lists, fields = (points, last, previous, fourth), terms.shape[1] - POINT
+            if fields == 4:
+                _peak_of_points(chunk, lists, 4, terms[block], shared, out, block * BLOCK)
+            else:
+                _peak_of_points(chunk, lists, fields, terms[block], shared, out, block * BLOCK)
+            _add_shared(chunk, counts, max_points, terms[block], shared, out, block * BLOCK)
 
 
 @inline
-def _add_product(total: object, values: np.ndarray, count: int, weights: np.ndarray, offset: int) -> object:
+def _row(terms: np.ndarray, row: int) -> Any:
+    return load(terms, row * BLOCK, BLOCK)
+
+
+@inline
+def _peak_of_points(
+    chunk: range, lists: tuple, fields: int, terms: np.ndarray, shared: np.ndarray, out: np.ndarray, channel: int
+) -> None:
+    points, last, previous, fourth = lists
+    by_x, by_y, by_z, by_fourth = (
+        _row(terms, POINT),
+        _row(terms, POINT + 1),
+        _row(terms, POINT + 2),
+        _row(terms, POINT + 3),
+    )
+    for pillar in chunk:
+        own = np.intp(pillar) * SHARED
+        centre, total, best, point = load(shared, own, 3), splat(0, 3), splat(-np.inf, BLOCK), last[pillar]
+        while point >= 0:
+            row = np.uint32(point)
+            # Relative to the centre, the terms are small and do not cancel.
+            offset = load(points, np.intp(row) * points.shape[1], 3) - centre
+            total = total + offset
+            value = fma(lane(offset, 0), by_x, splat(points[row, np.uintp(fourth)], BLOCK) * by_fourth)
+            value = fma(lane(offset, 2), by_z, fma(lane(offset, 1), by_y, value))
+            for field in range(4, fields):
+                value = fma(points[row, field], _row(terms, POINT + field), value)
+            best, point = maximum(value, best), previous[row]
+        store(shared, own + _TOTAL, total)
+        store(out, np.intp(pillar) * out.shape[1] + channel, best)
+
+
+@inline
+def _add_shared(
+    chunk: range,
+    counts: np.ndarray,
+    max_points: int,
+    terms: np.ndarray,
+    shared: np.ndarray,
+    out: np.ndarray,
+    channel: int,
+) -> None:
+    by_centre = _row(terms, CENTRE), _row(terms, CENTRE + 1)
+    by_mean = _row(terms, MEAN), _row(terms, MEAN + 1), _row(terms, MEAN + 2)
+    for pillar in chunk:
+        own, place = np.intp(pillar) * SHARED, np.intp(pillar) * out.shape[1] + channel
+        centre = load(shared, own, 4)
+        mean = load(shared, own + _TOTAL, 3) * splat(lane(centre, _SHARE), 3)
+        value = load(out, place, BLOCK) + _row(terms, BIAS)
+        value = fma(lane(centre, 1), by_centre[1], fma(lane(centre, 0), by_centre[0], value))
+        value = fma(lane(mean, 2), by_mean[2], fma(lane(mean, 1), by_mean[1], fma(lane(mean, 0), by_mean[0], value)))
+        store(out, place, maximum(value, _row(terms, PADDED_FLOOR if counts[pillar] < max_points else FLOOR)))
+
+
+@inline
+def _add_product(total: Any, values: np.ndarray, count: int, weights: np.ndarray, offset: int) -> Any:
     width = weights.shape[2]
     for index in range(count):
         total = fma(values[index], load(weights, offset + index * width, BLOCK), total)

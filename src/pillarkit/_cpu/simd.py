@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from pillarkit._cpu.target import IS_ARM
+
 CACHE_LINE = 16  # float32 values
 INT32 = ir.IntType(32)
 
@@ -71,6 +73,9 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    # Each is one instruction on its own architecture. They differ only if `b` is NaN.
+    if IS_ARM:
+        return emit_call(builder, f"maxnum.v{a.type.count}f32", a.type, a, b)
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -142,6 +147,11 @@ def splat(typing: Any, value: Any, width: Any) -> Any:
 
 
 @intrinsic
+def lane(typing: Any, vector: Any, number: Any) -> Any:
+    return types.float32(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
+
+
+@intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """``a * b + c``, fused where the CPU can. `a` may be a scalar."""
 
@@ -154,7 +164,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def maximum(typing: Any, a: Any, b: Any) -> Any:
-    """`a` in the lanes where ``a > b``, otherwise `b`: a NaN in `a` is skipped."""
+    """The larger in each lane. A NaN in `a` is skipped."""
     return a(a, a), lambda context, builder, signature, args: emit_maximum(builder, *args)
 
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from pillarkit._cpu.jit import inline, kernel
 from pillarkit._cpu.simd import load, store
-from pillarkit._grid import MAX_SIDE, Grid
+from pillarkit._cpu.target import LANES
+from pillarkit._cpu.threads import run_range
+from pillarkit._grid import Grid
 
 LARGEST_VALUE = np.float32(1e9)  # no sensor reports more: a larger value is corrupt, and would overflow in a network
 MAX_DENSE_CELLS = 2**23  # larger grids are hashed, so that memory follows the points
 
-# A point's key packs its cell as z, y, x, or says why it has none.
-_OUTSIDE, _INVALID = -1, -2
-_BITS, _MASK = MAX_SIDE.bit_length() - 1, MAX_SIDE - 1
+_OUTSIDE, _INVALID = np.int32(-1), np.int32(-2)  # in place of a point's z cell
+_POINTS_PER_THREAD = 500 * LANES**2  # 8,000 on a small ARM core, 128,000 with AVX-512
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -28,7 +29,7 @@ class Dropped(NamedTuple):
 
 
 class Bins(NamedTuple):
-    """Voxel ``v`` holds the points ``last[v]``, ``previous[last[v]]`` and so on, ``counts[v]`` in all."""
+    """Voxel ``v`` holds the points ``last[v]``, ``previous[last[v]]`` and so on until -1, ``counts[v]`` in all."""
 
     coords: np.ndarray  # int32 [V, 3]: z, y, x
     counts: np.ndarray  # int32 [V]
@@ -46,7 +47,14 @@ class _Tables(threading.local):
 _tables = _Tables()
 
 
-def bin_points(points: np.ndarray, grid: Grid, max_points: int, max_voxels: int, checked_columns: int = 3) -> Bins:
+def bin_points(
+    points: np.ndarray,
+    grid: Grid,
+    max_points: int,
+    max_voxels: int,
+    checked_columns: int = 3,
+    threads: int | None = None,
+) -> Bins:
     """Bin float32 ``[N, F]`` points. A bad value in the first `checked_columns` makes a point invalid."""
     count, cells = len(points), grid.cells
     capacity = min(count, max_voxels, cells)
@@ -56,8 +64,9 @@ def bin_points(points: np.ndarray, grid: Grid, max_points: int, max_voxels: int,
     if table is None or len(table) < slots:
         table = np.full(slots, -1, np.int32)
 
-    keys = np.empty(count, np.int64)
-    _locate(points.reshape(-1), points.shape[1], checked_columns, grid.bounds, keys)
+    keys = np.empty((3, count), np.int32)
+    arguments = (points.reshape(-1), points.shape[1], checked_columns, grid.bounds, keys)
+    run_range(_locate, count, *arguments, grain=_POINTS_PER_THREAD, threads=threads)
     coords = np.empty((capacity, 3), np.int32)
     per_voxel = np.empty((4, capacity + 1), np.int32)
     per_point = np.empty((2, count), np.int32)
@@ -70,38 +79,42 @@ def bin_points(points: np.ndarray, grid: Grid, max_points: int, max_voxels: int,
 
 
 @inline
-def _locate_rows(values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray) -> None:
+def _locate_rows(
+    start: int, stop: int, values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray
+) -> None:
     low_x, low_y, low_z = bounds[0, 0], bounds[0, 1], bounds[0, 2]
     size_x, size_y, size_z = bounds[1, 0], bounds[1, 1], bounds[1, 2]
     side_x, side_y, side_z = bounds[2, 0], bounds[2, 1], bounds[2, 2]
     least = bounds[4, 0]
-    for point in range(len(keys)):
+    for point in range(start, stop):
         row = point * columns
         x = (values[np.uintp(row)] - low_x) / size_x
         y = (values[np.uintp(row + 1)] - low_y) / size_y
         z = (values[np.uintp(row + 2)] - low_z) / size_z
         valid = True
         for column in range(columns):
-            valid &= (abs(values[np.uintp(row + column)]) <= LARGEST_VALUE) | (column >= checked)
+            valid &= (abs(values[np.uintp(row + column)]) <= LARGEST_VALUE) | (column >= max(checked, 3))
         # Tested as floats, in a form that NaN fails: cast to an integer, NaN is 0 on ARM.
         inside = valid & (x >= least) & (x < side_x) & (y >= least) & (y < side_y) & (z >= least) & (z < side_z)
-        key = (np.int64(np.int32(z)) << 2 * _BITS) | (np.int64(np.int32(y)) << _BITS) | np.int64(np.int32(x))
-        keys[point] = key if inside else (_OUTSIDE if valid else _INVALID)
+        keys[0, np.uintp(point)] = np.int32(z) if inside else (_OUTSIDE if valid else _INVALID)
+        keys[1, np.uintp(point)], keys[2, np.uintp(point)] = np.int32(y), np.int32(x)
 
 
 @kernel
-def _locate(values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray) -> None:
+def _locate(
+    start: int, stop: int, values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray
+) -> None:
     # With a constant row length, LLVM turns the loop into vector loads and shuffles.
     if columns == 3:
-        _locate_rows(values, 3, checked, bounds, keys)
+        _locate_rows(start, stop, values, 3, checked, bounds, keys)
     elif columns == 4:
-        _locate_rows(values, 4, checked, bounds, keys)
+        _locate_rows(start, stop, values, 4, checked, bounds, keys)
     elif columns == 5:
-        _locate_rows(values, 5, checked, bounds, keys)
+        _locate_rows(start, stop, values, 5, checked, bounds, keys)
     elif columns == 6:
-        _locate_rows(values, 6, checked, bounds, keys)
+        _locate_rows(start, stop, values, 6, checked, bounds, keys)
     else:
-        _locate_rows(values, columns, checked, bounds, keys)
+        _locate_rows(start, stop, values, columns, checked, bounds, keys)
 
 
 @kernel
@@ -120,20 +133,22 @@ def _assign(
     previous, point_voxel = per_point[0], per_point[1]
     voxels = invalid = outside = over_voxels = over_points = 0
     for row in range(len(counts)):
-        counts[row] = 0
-    for point in range(len(keys)):
-        key = keys[point]
+        counts[row], last[row] = 0, -1
+    for point in range(keys.shape[1]):
+        z, y, x = keys[0, point], keys[1, point], keys[2, point]
         point_voxel[point] = -1
-        if key < 0:
-            invalid += key == _INVALID
-            outside += key == _OUTSIDE
+        if z < 0:
+            invalid += z == _INVALID
+            outside += z == _OUTSIDE
             continue
+        slot = (z * height + y) * width + x
         if hash_bits:
-            slot = np.int64((np.uint64(key) * _SPREAD) >> np.uint64(64 - hash_bits))
-            while table[slot] >= 0 and keys[first[table[slot]]] != key:
+            slot = np.int64((np.uint64(slot) * _SPREAD) >> np.uint64(64 - hash_bits))
+            while table[slot] >= 0:
+                other = first[table[slot]]
+                if keys[0, other] == z and keys[1, other] == y and keys[2, other] == x:
+                    break
                 slot = (slot + 1) & ((1 << hash_bits) - 1)
-        else:
-            slot = ((key >> 2 * _BITS) * height + ((key >> _BITS) & _MASK)) * width + (key & _MASK)
         # Whether a point opens a voxel cannot be predicted, so the next free row is written either way.
         voxel = min(np.uint32(table[np.uintp(slot)]), np.uint32(voxels))
         if voxel == len(coords):
@@ -149,8 +164,8 @@ def _assign(
             over_points += 1
     for row in range(voxels):
         table[np.uint32(slots[row])] = -1
-        key = keys[np.uint32(first[row])]
-        coords[row, 0], coords[row, 1], coords[row, 2] = key >> 2 * _BITS, (key >> _BITS) & _MASK, key & _MASK
+        for axis in range(3):
+            coords[row, axis] = keys[axis, np.uint32(first[row])]
     return voxels, invalid, outside, over_voxels, over_points
 
 

@@ -7,6 +7,7 @@ import typer
 
 import pillarkit
 from pillarkit.cli.bench import bench
+from pillarkit.cli.compile_ import compile_
 from pillarkit.cli.console import USER_ERRORS, print_error
 from pillarkit.cli.demo import demo
 from pillarkit.cli.detect import detect
@@ -30,6 +31,7 @@ app.command()(export)
 app.command("eval")(evaluate)
 app.command()(train)
 app.command()(bench)
+app.command("compile")(compile_)
 
 
 def _print_version(asked: bool) -> None:

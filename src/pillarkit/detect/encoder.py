@@ -12,7 +12,7 @@ from pillarkit._cpu.voxelize import Bins, Dropped, bin_points
 from pillarkit._features import DISTANCE, FROM_MEAN, LEADING_NORM, RAW, feature_table
 from pillarkit.model import Encoder, PillarGrid
 
-_PILLARS_PER_THREAD = 6000
+_PILLARS_PER_THREAD = 100 * encode.BLOCK  # narrower vectors take longer over a pillar
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class PillarEncoder:
         self._table = feature_table(encoder.features, encoder.point_fields)
         self._linear = len(encoder.layers) == 1 and not np.isin(self._table[:, 0], (DISTANCE, LEADING_NORM)).any()
         if self._linear:
-            self._terms = _linear_terms(encoder, self._table)
+            self._terms = (_linear_terms(encoder, self._table, self._grid.bounds[3, 2]), min(self._fields, 4) - 1)
         else:
             self._widths = np.array([len(self._table), *(len(layer.bias) for layer in encoder.layers)])
             self._weights = _layer_weights(encoder, _whole_blocks(max(self._fields, *self._widths)))
@@ -50,13 +50,21 @@ class PillarEncoder:
 
     def __call__(self, points: np.ndarray, threads: int) -> Pillars:
         """Encode checked float32 points whose first columns are the encoder's `point_fields`."""
-        bins = bin_points(points, self._grid, self._max_points, self._max_pillars, self._fields)
+        bins = bin_points(points, self._grid, self._max_points, self._max_pillars, self._fields, threads)
         count, width = len(bins.counts), _whole_blocks(self._channels)
         out = aligned_empty(count * width).reshape(count, width)
         binned = (points, bins.coords, bins.counts, bins.last, bins.previous, self._grid.bounds, self._max_points)
         if self._linear:
+            shared = np.empty((count, encode.SHARED), np.float32)
             run_range(
-                encode.encode_linear, count, *binned, self._terms, out, grain=_PILLARS_PER_THREAD, threads=threads
+                encode.encode_linear,
+                count,
+                *binned,
+                *self._terms,
+                shared,
+                out,
+                grain=_PILLARS_PER_THREAD,
+                threads=threads,
             )
         else:
             run_range(self._encode_layers, count, bins, binned, out, grain=_PILLARS_PER_THREAD // 8, threads=threads)
@@ -78,21 +86,24 @@ def _aligned_zeros(*shape: int) -> np.ndarray:
     return array
 
 
-def _linear_terms(encoder: Encoder, table: np.ndarray) -> np.ndarray:
+def _linear_terms(encoder: Encoder, table: np.ndarray, centre_z: float) -> np.ndarray:
     """Regroup the layer by what it multiplies: the point and the mean, both less the centre, and the centre."""
     weight, bias = np.array(encoder.layers[0].weight), np.array(encoder.layers[0].bias)
-    terms = np.zeros((encode.POINT + len(encoder.point_fields), len(bias)))
+    padded = np.zeros((encode.POINT + max(len(encoder.point_fields), 4), _whole_blocks(len(bias))))
+    terms = padded[:, : len(bias)]
+    terms[encode.BIAS] = bias
+    terms[encode.PADDED_FLOOR] = np.maximum(encoder.padding_floor or bias, 0)
     for (kind, column), weights in zip(table, weight.T, strict=True):
         terms[encode.POINT + column] += weights
         if kind == FROM_MEAN:
             terms[encode.MEAN + column] -= weights
-        elif kind == RAW and column < 3:
+        elif kind == RAW and column < 2:
             terms[encode.CENTRE + column] += weights
-    terms[encode.BIAS] = bias
-    terms[encode.PADDED_FLOOR] = np.maximum(encoder.padding_floor or bias, 0)
-    padded = _aligned_zeros(len(terms), _whole_blocks(len(bias)))
-    padded[:, : len(bias)] = terms
-    return padded
+        elif kind == RAW and column == 2:
+            terms[encode.BIAS] += weights * centre_z  # the same for every pillar
+    blocks = _aligned_zeros(padded.shape[1] // encode.BLOCK, len(padded), encode.BLOCK)
+    blocks[:] = padded.reshape(len(padded), -1, encode.BLOCK).swapaxes(0, 1)
+    return blocks
 
 
 def _layer_weights(encoder: Encoder, width: int) -> np.ndarray:

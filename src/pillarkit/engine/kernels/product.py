@@ -25,7 +25,7 @@ from pillarkit._cpu.simd import (
     emit_store,
     emit_store_bytes,
 )
-from pillarkit._cpu.target import LANES
+from pillarkit._cpu.target import IS_ARM, LANES
 from pillarkit.engine.kernels.dot import SUMS, emit_dot
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS
 
@@ -177,6 +177,10 @@ def _emit_arrays(context: Any, builder: Any, signature: Any, args: Any) -> tuple
 
 def _emit_blocks(builder: Any, sum_type: Any, width: Any, groups: Any) -> Iterator[tuple["_Block", Any]]:
     """For each width that a panel can have, the body of a loop over the groups of rows."""
+    if IS_ARM:
+        # For in-order cores LLVM would unroll the inner loop until its sums no longer fit the registers.
+        builder.function.attributes.add("optsize")
+        builder.function.attributes.add("noinline")
     for own_width in _WIDTHS:
         with (
             builder.if_then(builder.icmp_signed("==", width, _INDEX(own_width))),

@@ -1,0 +1,198 @@
+"""The hot loops as compiled for a Cortex-A55, and llvm-mca's cycle counts for them: make bench-arm
+
+Numba is pointed at the other architecture, so nothing that is compiled here can run. The counts are a model: they know
+the pipeline, but not the caches.
+"""
+
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from llvmlite import binding
+
+from benchmarks.timing import print_table
+
+MCA = Path(__file__).parents[1] / "build/arm/llvm-mca"
+GIGAHERTZ, CORES, MISPREDICTION = 1.8, 4, 8
+# The article's setting. Every point is taken to be kept, which is the most work that it can be.
+POINTS, PILLARS, CHANNELS = 32_000, 8_000, 64
+
+
+def aim_numba_at_the_a55() -> None:
+    os.environ.update(
+        NUMBA_CPU_NAME="cortex-a55", NUMBA_CPU_FEATURES="+neon,+dotprod", NUMBA_CACHE_DIR=tempfile.mkdtemp()
+    )
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
+    platform.machine = lambda: "aarch64"
+
+
+def assembly() -> dict[str, str]:
+    from numba import types
+
+    from pillarkit._cpu import encode, groups, voxelize
+    from pillarkit.engine.kernels import product
+
+    def array(kind: str, dimensions: int = 1, given: bool = False):
+        return types.Array(getattr(types, kind), dimensions, "C", readonly=given)
+
+    size, floats, points = types.int64, array("float32"), array("float32", 2, given=True)
+    ints, pairs = array("int32"), array("int32", 2)
+    signatures = {
+        voxelize._locate: (size, size, array("float32", given=True), size, size, points, pairs),
+        voxelize._assign: (pairs, size, size, size, ints, size, pairs, pairs, pairs),
+        encode.encode_linear: (
+            size,
+            size,
+            points,
+            pairs,
+            ints,
+            ints,
+            ints,
+            points,
+            size,
+            array("float32", 3),
+            size,
+            array("float32", 2),
+            array("float32", 2),
+        ),
+        groups.reduce_groups: (ints, points, size, types.float64, types.boolean, array("float32", 2)),
+        product.multiply_panel: (
+            floats,
+            array("int64", 2),
+            size,
+            types.UniTuple(size, 3),
+            floats,
+            size,
+            size,
+            size,
+            types.float32,
+        ),
+        product.multiply_bytes: (
+            floats,
+            array("int64"),
+            size,
+            size,
+            size,
+            floats,
+            size,
+            size,
+            size,
+            types.float32,
+            types.boolean,
+        ),
+    }
+    for function, signature in signatures.items():
+        function.compile(signature)
+    return {function.__name__: function.inspect_asm(function.signatures[0]) for function in signatures}
+
+
+Loop = list[str]
+
+
+def loops(text: str) -> list[Loop]:
+    """Every path that leads back to its start, as its instructions."""
+    blocks: list[Loop] = [[]]
+    labels = {}
+    for line in text.partition(".Lfunc_end0")[0].splitlines():
+        if label := re.match(r"(\.LBB\w+):", line):
+            labels[label[1]] = len(blocks)
+            blocks.append([])
+        elif re.match(r"\t[a-z]", line):
+            blocks[-1].append(" ".join(line.split()))
+            if re.match(r"\t(b|b\.\w+|cbn?z|tbn?z|ret)\b", line):
+                blocks.append([])
+
+    def successors(number: int) -> list[int]:
+        last = blocks[number][-1].split() if blocks[number] else ["nop"]
+        onward = [number + 1] if last[0] not in ("b", "ret") and number + 1 < len(blocks) else []
+        return onward + ([labels[last[-1]]] if last[-1] in labels else [])
+
+    found = []
+    paths = [[start] for start in range(len(blocks))]
+    while paths:
+        path = paths.pop()
+        for following in successors(path[-1]):
+            if following == path[0]:
+                found.append([instruction for number in path for instruction in blocks[number]])
+            elif following > path[0] and following not in path and len(path) < 14:
+                paths.append([*path, following])
+    return found
+
+
+def count(loop: Loop, pattern: str) -> int:
+    return sum(bool(re.match(pattern, instruction)) for instruction in loop)
+
+
+def spills(loop: Loop) -> int:
+    return count(loop, r"(ld|st)u?[rp] [qds]\d.*\[sp")
+
+
+def cycles(loop: Loop) -> float:
+    source = re.sub(r"\.LBB\w+", "top", "top:\n" + "\n".join(loop))
+    command = [MCA, "-mtriple=aarch64", "-mcpu=cortex-a55", "-iterations=100"]
+    report = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"Total Cycles:\s+(\d+)", report)[1]) / 100
+
+
+def shortest(text: str, wanted: Callable[[Loop], object]) -> Loop:
+    return min(filter(wanted, loops(text)), key=len)
+
+
+def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
+    """Each loop, how many items one pass through it takes, and what an item is."""
+    locate = shortest(
+        code["_locate"], lambda loop: count(loop, "fdiv v") and count(loop, r"ld.*\], #64")
+    )  # four points of four columns
+    # The path of points that are kept, on the dense table: it has the most stores, and no hash to multiply.
+    dense = [loop for loop in loops(code["_assign"]) if count(loop, "madd") and not count(loop, "mul")]
+    assign = max(dense, key=lambda loop: (count(loop, "st"), -len(loop)))
+    clear = shortest(code["_assign"], lambda loop: count(loop, "st") >= 4 and not count(loop, "cinc|madd"))
+    encoder = code["encode_linear"]
+    centre = shortest(encoder, lambda loop: count(loop, "fdiv") and count(loop, r"b\.|tb|cb") == 1)
+    point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12)
+    first_point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12 and count(loop, "stp q"))
+    shared = shortest(encoder, lambda loop: count(loop, "fmla v") == 20 and count(loop, "stp q"))
+    floats = shortest(code["multiply_panel"], lambda loop: count(loop, "fmla v") >= 24)
+    integers = shortest(code["multiply_bytes"], lambda loop: count(loop, "sdot") >= 24)
+    pool = shortest(
+        code["reduce_groups"],
+        lambda loop: count(loop, "ldp q") >= 2 and count(loop, "fcmgt v") >= 4 and not count(loop, "st"),
+    )
+    return {
+        "Finding a point's cell": (locate, count(locate, "fdiv v") * 4 / 3, "point"),
+        "Numbering its pillar": (assign, count(assign, "csel"), "point"),
+        "Clearing the table": (clear, (count(clear, "stu?r") + 2 * count(clear, "stp")) / 4, "pillar"),
+        "Encoder: centre": (centre, count(centre, "fdiv"), "pillar"),
+        "Encoder: first point": (first_point, 1, "pillar and 16 channels"),
+        "Encoder: further point": (point, 1, "point and 16 channels"),
+        "Encoder: shared terms": (shared, 1, "pillar and 16 channels"),
+        "Convolution, float32": (floats, count(floats, "fmla v") / 24, "96 multiply-adds"),
+        "Convolution, int8": (integers, count(integers, "sdot") / 24, "384 multiply-adds"),
+        "RoI-aware maximum": (pool, count(pool, "fcmgt v") / 4, "point and 16 channels"),
+    }
+
+
+if __name__ == "__main__":
+    aim_numba_at_the_a55()
+    hot = hot_loops(assembly())
+    rows = [
+        (name, cycles(loop) / items, unit, count(loop, r".*\bv\d+\.(4s|16b)"), spills(loop))
+        for name, (loop, items, unit) in hot.items()
+    ]
+    print_table(("Loop", "Cycles", "For each", "NEON instructions", "Spills"), rows)
+
+    locate, assign, clear, centre, first_point, point, shared = (row[1] for row in rows[:7])
+    each_block = (POINTS - PILLARS) * point + PILLARS * (first_point + MISPREDICTION + shared)
+    serial_ms = (POINTS * assign + PILLARS * clear) / GIGAHERTZ / 1e6
+    parallel_ms = (POINTS * locate + PILLARS * centre + CHANNELS // 16 * each_block) / CORES / GIGAHERTZ / 1e6
+    print(
+        f"\nEncoding {POINTS:,} points at {GIGAHERTZ} GHz: {serial_ms:.2f} ms on one core "
+        f"+ {parallel_ms:.2f} ms on {CORES} = {serial_ms + parallel_ms:.2f} ms"
+    )
+    assert not any(row[-1] for row in rows), "a hot loop spills vector registers"

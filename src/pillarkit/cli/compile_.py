@@ -1,0 +1,20 @@
+"""`pillarkit compile`."""
+
+from typing import Annotated
+
+import typer
+
+from pillarkit.cli import options
+
+
+def compile_(
+    model: options.ModelFile = None,
+    operators: Annotated[bool, typer.Option("--operators", help="Also compile pillarkit.ops, for float32.")] = False,
+) -> None:
+    """Compile the kernels now, so that a robot or a read-only image never has to.
+
+    They go beside the package, or under NUMBA_CACHE_DIR if that is set, and serve this kind of CPU only.
+    """
+    from pillarkit.precompile import precompile
+
+    print(f"The kernels are in {precompile(model, operators=operators)}")
