@@ -44,8 +44,16 @@ def assembly() -> dict[str, str]:
     size, floats, points = types.int64, array("float32"), array("float32", 2, given=True)
     ints, pairs = array("int32"), array("int32", 2)
     signatures = {
-        voxelize._locate: (size, size, array("float32", given=True), size, size, points, pairs),
-        voxelize._assign: (pairs, size, size, size, ints, size, pairs, pairs, pairs),
+        voxelize._locate: (
+            size,
+            size,
+            array("float32", given=True),
+            size,
+            size,
+            points,
+            pairs,
+        ),
+        voxelize._assign: (pairs, size, ints, size, pairs, pairs, pairs),
         encode.encode_linear: (
             size,
             size,
@@ -120,7 +128,7 @@ def loops(text: str) -> list[Loop]:
         for following in successors(path[-1]):
             if following == path[0]:
                 found.append([instruction for number in path for instruction in blocks[number]])
-            elif following > path[0] and following not in path and len(path) < 14:
+            elif following > path[0] and following not in path and len(path) < 24:
                 paths.append([*path, following])
     return found
 
@@ -149,15 +157,16 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
     locate = shortest(
         code["_locate"], lambda loop: count(loop, "fdiv v") and count(loop, r"ld.*\], #64")
     )  # four points of four columns
-    # The path of points that are kept, on the dense table: it has the most stores, and no hash to multiply.
-    dense = [loop for loop in loops(code["_assign"]) if count(loop, "madd") and not count(loop, "mul")]
+    slot = shortest(code["_locate"], lambda loop: count(loop, "mla v") and not count(loop, "fdiv"))
+    # Points that are kept take the most stores. Only a hashed grid multiplies.
+    dense = [loop for loop in loops(code["_assign"]) if count(loop, "csel") and not count(loop, "mul")]
     assign = max(dense, key=lambda loop: (count(loop, "st"), -len(loop)))
-    clear = shortest(code["_assign"], lambda loop: count(loop, "st") >= 4 and not count(loop, "cinc|madd"))
+    clear = shortest(code["_assign"], lambda loop: count(loop, "st") >= 4 and not count(loop, "cinc|csel"))
     encoder = code["encode_linear"]
     centre = shortest(encoder, lambda loop: count(loop, "fdiv") and count(loop, r"b\.|tb|cb") == 1)
     point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12)
     first_point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12 and count(loop, "stp q"))
-    shared = shortest(encoder, lambda loop: count(loop, "fmla v") == 20 and count(loop, "stp q"))
+    shared = shortest(encoder, lambda loop: count(loop, "fmla v") >= 20 and not count(loop, "fsub"))
     floats = shortest(code["multiply_panel"], lambda loop: count(loop, "fmla v") >= 24)
     integers = shortest(code["multiply_bytes"], lambda loop: count(loop, "sdot") >= 24)
     pool = shortest(
@@ -166,12 +175,13 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
     )
     return {
         "Finding a point's cell": (locate, count(locate, "fdiv v") * 4 / 3, "point"),
+        "Its place in the table": (slot, count(slot, "mla v") * 2, "point"),
         "Numbering its pillar": (assign, count(assign, "csel"), "point"),
         "Clearing the table": (clear, (count(clear, "stu?r") + 2 * count(clear, "stp")) / 4, "pillar"),
         "Encoder: centre": (centre, count(centre, "fdiv"), "pillar"),
         "Encoder: first point": (first_point, 1, "pillar and 16 channels"),
         "Encoder: further point": (point, 1, "point and 16 channels"),
-        "Encoder: shared terms": (shared, 1, "pillar and 16 channels"),
+        "Encoder: shared terms": (shared, count(shared, "fmla v") / 20, "pillar and 16 channels"),
         "Convolution, float32": (floats, count(floats, "fmla v") / 24, "96 multiply-adds"),
         "Convolution, int8": (integers, count(integers, "sdot") / 24, "384 multiply-adds"),
         "RoI-aware maximum": (pool, count(pool, "fcmgt v") / 4, "point and 16 channels"),
@@ -187,10 +197,10 @@ if __name__ == "__main__":
     ]
     print_table(("Loop", "Cycles", "For each", "NEON instructions", "Spills"), rows)
 
-    locate, assign, clear, centre, first_point, point, shared = (row[1] for row in rows[:7])
+    locate, slot, assign, clear, centre, first_point, point, shared = (row[1] for row in rows[:8])
     each_block = (POINTS - PILLARS) * point + PILLARS * (first_point + MISPREDICTION + shared)
     serial_ms = (POINTS * assign + PILLARS * clear) / GIGAHERTZ / 1e6
-    parallel_ms = (POINTS * locate + PILLARS * centre + CHANNELS // 16 * each_block) / CORES / GIGAHERTZ / 1e6
+    parallel_ms = (POINTS * (locate + slot) + PILLARS * centre + CHANNELS // 16 * each_block) / CORES / GIGAHERTZ / 1e6
     print(
         f"\nEncoding {POINTS:,} points at {GIGAHERTZ} GHz: {serial_ms:.2f} ms on one core "
         f"+ {parallel_ms:.2f} ms on {CORES} = {serial_ms + parallel_ms:.2f} ms"

@@ -10,6 +10,7 @@ import pytest
 
 from pillarkit._cpu.target import FEATURES, UNIT
 
+TESTS = ["tests/engine/test_engine.py", "tests/engine/test_integer.py", "tests/pillars/test_encode.py"]
 SHAPES = {
     "avx512": {"PILLARKIT_VECTORS": "avx512"},
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"},
@@ -24,7 +25,7 @@ def test_narrower_and_wider_vectors(shape):
     script = (
         "import sys, pytest; from pillarkit._cpu.target import UNIT; "
         f"assert UNIT.name == {shape!r}, UNIT; "
-        "sys.exit(pytest.main(['-qx', 'tests/engine/test_engine.py', 'tests/engine/test_integer.py', 'tests/pillars/test_encode.py']))"
+        f"sys.exit(pytest.main(['-qx', *{TESTS}]))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script],

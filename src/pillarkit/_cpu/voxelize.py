@@ -9,12 +9,14 @@ from pillarkit._cpu.jit import inline, kernel
 from pillarkit._cpu.simd import load, store
 from pillarkit._cpu.target import LANES
 from pillarkit._cpu.threads import run_range
-from pillarkit._grid import Grid
+from pillarkit._grid import MAX_SIDE, Grid
 
 LARGEST_VALUE = np.float32(1e9)  # no sensor reports more: a larger value is corrupt, and would overflow in a network
 MAX_DENSE_CELLS = 2**23  # larger grids are hashed, so that memory follows the points
 
-_OUTSIDE, _INVALID = np.int32(-1), np.int32(-2)  # in place of a point's z cell
+# Rows of `keys`: each point's cell as z, y, x, then its slot in the table or why it has none.
+_SLOT, _LARGEST_SLOT = 3, 2**31 - 1
+_OUTSIDE, _INVALID = np.int32(-1), np.int32(-2)
 _POINTS_PER_THREAD = 500 * LANES**2  # 8,000 on a small ARM core, 128,000 with AVX-512
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -58,19 +60,19 @@ def bin_points(
     """Bin float32 ``[N, F]`` points. A bad value in the first `checked_columns` makes a point invalid."""
     count, cells = len(points), grid.cells
     capacity = min(count, max_voxels, cells)
-    hash_bits = (2 * capacity + 1).bit_length() if cells > MAX_DENSE_CELLS else 0
+    hash_bits = min((2 * capacity + 1).bit_length(), 31) if cells > MAX_DENSE_CELLS else 0
     slots = 1 << hash_bits if hash_bits else cells
     table, _tables.idle = _tables.idle, None
     if table is None or len(table) < slots:
         table = np.full(slots, -1, np.int32)
 
-    keys = np.empty((3, count), np.int32)
+    keys = np.empty((4, count), np.int32)
     arguments = (points.reshape(-1), points.shape[1], checked_columns, grid.bounds, keys)
     run_range(_locate, count, *arguments, grain=_POINTS_PER_THREAD, threads=threads)
     coords = np.empty((capacity, 3), np.int32)
-    per_voxel = np.empty((4, capacity + 1), np.int32)
+    per_voxel = np.empty((3, capacity + 1), np.int32)
     per_point = np.empty((2, count), np.int32)
-    voxels, *dropped = _assign(keys, *grid.shape[:2], hash_bits, table, max_points, coords, per_voxel, per_point)
+    voxels, *dropped = _assign(keys, hash_bits, table, max_points, coords, per_voxel, per_point)
     if len(table) <= MAX_DENSE_CELLS:
         _tables.idle = table
     return Bins(
@@ -80,7 +82,13 @@ def bin_points(
 
 @inline
 def _locate_rows(
-    start: int, stop: int, values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray
+    start: int,
+    stop: int,
+    values: np.ndarray,
+    columns: int,
+    checked: int,
+    bounds: np.ndarray,
+    keys: np.ndarray,
 ) -> None:
     low_x, low_y, low_z = bounds[0, 0], bounds[0, 1], bounds[0, 2]
     size_x, size_y, size_z = bounds[1, 0], bounds[1, 1], bounds[1, 2]
@@ -102,7 +110,13 @@ def _locate_rows(
 
 @kernel
 def _locate(
-    start: int, stop: int, values: np.ndarray, columns: int, checked: int, bounds: np.ndarray, keys: np.ndarray
+    start: int,
+    stop: int,
+    values: np.ndarray,
+    columns: int,
+    checked: int,
+    bounds: np.ndarray,
+    keys: np.ndarray,
 ) -> None:
     # With a constant row length, LLVM turns the loop into vector loads and shuffles.
     if columns == 3:
@@ -115,13 +129,21 @@ def _locate(
         _locate_rows(start, stop, values, 6, checked, bounds, keys)
     else:
         _locate_rows(start, stop, values, columns, checked, bounds, keys)
+    width, height = np.int32(bounds[2, 0]), np.int32(bounds[2, 1])
+    for point in range(np.uintp(start), np.uintp(stop)):
+        z = keys[0, point]
+        slot = np.int32(((z * height + keys[1, point]) * width + keys[2, point]) & _LARGEST_SLOT)
+        keys[_SLOT, point] = z if z < 0 else slot
+
+
+@inline
+def _same_cell(keys: np.ndarray, point: int, other: int) -> bool:
+    return keys[0, point] == keys[0, other] and keys[1, point] == keys[1, other] and keys[2, point] == keys[2, other]
 
 
 @kernel
 def _assign(
     keys: np.ndarray,
-    width: int,
-    height: int,
     hash_bits: int,
     table: np.ndarray,
     max_points: int,
@@ -129,32 +151,31 @@ def _assign(
     per_voxel: np.ndarray,
     per_point: np.ndarray,
 ) -> tuple[int, int, int, int, int]:
-    counts, last, first, slots = per_voxel[0], per_voxel[1], per_voxel[2], per_voxel[3]
+    counts, last, first, slots = per_voxel[0], per_voxel[1], per_voxel[2], keys[_SLOT]
     previous, point_voxel = per_point[0], per_point[1]
     voxels = invalid = outside = over_voxels = over_points = 0
     for row in range(len(counts)):
         counts[row], last[row] = 0, -1
     for point in range(keys.shape[1]):
-        z, y, x = keys[0, point], keys[1, point], keys[2, point]
-        point_voxel[point] = -1
-        if z < 0:
-            invalid += z == _INVALID
-            outside += z == _OUTSIDE
+        slot = np.intp(slots[point])
+        if slot < 0:
+            invalid += slot == _INVALID
+            outside += slot == _OUTSIDE
+            point_voxel[point] = -1
             continue
-        slot = (z * height + y) * width + x
         if hash_bits:
-            slot = np.int64((np.uint64(slot) * _SPREAD) >> np.uint64(64 - hash_bits))
-            while table[slot] >= 0:
-                other = first[table[slot]]
-                if keys[0, other] == z and keys[1, other] == y and keys[2, other] == x:
-                    break
+            cell = np.uint64((keys[0, point] * MAX_SIDE + keys[1, point]) * MAX_SIDE + keys[2, point])
+            slot = np.intp((cell * _SPREAD) >> np.uint64(64 - hash_bits))
+            while table[slot] >= 0 and not _same_cell(keys, point, first[table[slot]]):
                 slot = (slot + 1) & ((1 << hash_bits) - 1)
+            slots[point] = slot
         # Whether a point opens a voxel cannot be predicted, so the next free row is written either way.
         voxel = min(np.uint32(table[np.uintp(slot)]), np.uint32(voxels))
         if voxel == len(coords):
             over_voxels += 1
+            point_voxel[point] = -1
             continue
-        first[np.uintp(voxels)], slots[np.uintp(voxels)] = point, slot
+        first[np.uintp(voxels)] = point
         voxels += voxel == voxels
         table[np.uintp(slot)] = point_voxel[point] = voxel
         if counts[voxel] < max_points:
@@ -163,9 +184,9 @@ def _assign(
         else:
             over_points += 1
     for row in range(voxels):
-        table[np.uint32(slots[row])] = -1
-        for axis in range(3):
-            coords[row, axis] = keys[axis, np.uint32(first[row])]
+        opener = np.uint32(first[row])
+        slot, z, y, x = slots[opener], keys[0, opener], keys[1, opener], keys[2, opener]
+        table[np.uintp(slot)], coords[row, 0], coords[row, 1], coords[row, 2] = -1, z, y, x
     return voxels, invalid, outside, over_voxels, over_points
 
 

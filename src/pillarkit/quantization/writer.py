@@ -92,8 +92,8 @@ def _write_convolution(
         background = np.concatenate(backgrounds) / np.concatenate(units)
         error = background @ weight.sum(axis=(0, 1)) - np.rint(background) @ values.sum(axis=(0, 1)) * scales
         bias = bias + error / len(layer.taps[0].phases) ** 2
-        stored = [values.astype(np.int8).transpose(order), scales, np.zeros(len(scales), np.int8)]
-        operand = graph.node("DequantizeLinear", list(stored), f"{name}.weight", axis=int(transposed))
+        stored: list = [values.astype(np.int8).transpose(order), scales, np.zeros(len(scales), np.int8)]
+        operand = graph.node("DequantizeLinear", stored, f"{name}.weight", axis=int(transposed))
     return graph.node(layer.operator, [source, operand, bias.astype(np.float32)], name, **layer.attributes)
 
 
