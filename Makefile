@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ARM_TESTS := tests/pillars tests/ops tests/engine/test_engine.py tests/engine/test_integer.py tests/detect
 
-.PHONY: test
+.PHONY: demo test test-arm bench-arm
+
+demo: .venv/core.installed
+	$(BIN)/pillarkit demo
 
 test: .venv/test.installed
 	$(BIN)/ruff check .
@@ -9,9 +13,22 @@ test: .venv/test.installed
 	$(BIN)/mypy
 	$(BIN)/pytest
 
+test-arm: build/arm/python
+	build/arm/python -m pytest $(ARM_TESTS)
+
+bench-arm: build/arm/python .venv/core.installed
+	$(BIN)/python -m benchmarks.cortex_a55
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/core.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
+
+build/arm/python: pyproject.toml tools/arm-setup.sh | $(BIN)/python
+	PYTHON=$(CURDIR)/$(BIN)/python tools/arm-setup.sh

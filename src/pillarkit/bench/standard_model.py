@@ -7,10 +7,10 @@ bias lets as many anchors through.
 import math
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
 
 from pillarkit import ops
 from pillarkit.model import Encoder, EncoderLayer, Model, PillarGrid
+from pillarkit.model.graphs import GraphBuilder
 from pillarkit.model.presets import openpcdet_kitti
 
 _EPS = 1e-3
@@ -46,18 +46,7 @@ def standard_model(
             bias += math.log(0.1 / 0.9) - best[-_CANDIDATES - 1 : -_CANDIDATES + 1].mean()
         builder.node("Conv", [joined, weight, bias], output=head)
 
-    graph = helper.make_graph(
-        builder.nodes,
-        "pointpillars",
-        [helper.make_tensor_value_info("canvas", TensorProto.FLOAT, [1, widths[0], None, None])],
-        [
-            helper.make_tensor_value_info(head, TensorProto.FLOAT, [1, count, None, None])
-            for head, count in channels.items()
-        ],
-        builder.constants,
-    )
-    network = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
-    return Model.assemble(network, encoder=encoder, **parts)
+    return Model.assemble(builder.graph.model("canvas", widths[0], channels), encoder=encoder, **parts)
 
 
 def _encoder(rng: np.random.Generator, points: np.ndarray, grid: PillarGrid, width: int) -> tuple[Encoder, np.ndarray]:
@@ -81,20 +70,14 @@ class _Builder:
 
     def __init__(self) -> None:
         self.rng = np.random.default_rng(0)
-        self.nodes: list = []
-        self.constants: list = []
+        self.graph = GraphBuilder()
 
     def weight(self, shape: tuple[int, ...], inputs: int) -> np.ndarray:
         return self.rng.standard_normal(shape, np.float32) / math.sqrt(inputs)
 
     def node(self, operator: str, inputs: list[str | np.ndarray], output: str = "", **attributes: object) -> str:
-        output, names = output or f"{operator}_{len(self.nodes)}", []
-        for number, value in enumerate(inputs):
-            names.append(value if isinstance(value, str) else f"{output}_{number}")
-            if not isinstance(value, str):
-                self.constants.append(numpy_helper.from_array(value.astype(np.float32), names[-1]))
-        self.nodes.append(helper.make_node(operator, names, [output], **attributes))  # type: ignore[arg-type]
-        return output
+        operands = [value if isinstance(value, str) else value.astype(np.float32) for value in inputs]
+        return self.graph.node(operator, operands, output or f"{operator}_{len(self.graph.nodes)}", **attributes)
 
     def convolution(self, name: str, values: np.ndarray, width: int, stride: int) -> tuple[str, np.ndarray]:
         rows, columns, channels = values.shape
