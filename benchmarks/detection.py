@@ -12,6 +12,8 @@ from pillarkit.bench.measure import measure
 from pillarkit.bench.peers import installed_peers
 from pillarkit.bench.standard_model import standard_model
 
+STAGES = ("encode", "network", "decode", "nms", "refine", "total")
+
 
 def every_cell() -> list[np.ndarray]:
     rng = np.random.default_rng(0)
@@ -34,6 +36,8 @@ def cases() -> dict:
             standard.with_range((-69.12, -69.12, 69.12, 69.12)),
             full_scans(),
         ),
+        "bundled": lambda: ("Bundled, 48 camera-view scans", None, camera_view_scans()),
+        "bundled-full": lambda: ("Bundled, 3 full scans", None, full_scans()),
         "dense": lambda: ("Standard, every cell occupied", standard, every_cell()),
     }
 
@@ -46,13 +50,13 @@ def rows(names: list[str], peers: list[str]):
         assert min(result.same_boxes.values()) > 0.97, result.same_boxes
         total = result.stages["total"]
         compared = [f"{taken:.0f} ({taken / total:.1f}x)" for taken in result.peers.values()]
-        yield title, *result.stages.values(), result.slowest_scan, *compared
+        yield title, *(result.stages.get(stage, "") for stage in STAGES), result.slowest_scan, *compared
 
 
 if __name__ == "__main__":
     peers = installed_peers()
     print(f"{pk.get_num_threads()} threads, milliseconds")
     print_table(
-        ("Model and scans", "Encode", "Network", "Decode", "NMS", "Total", "Slowest scan", *peers),
+        ("Model and scans", *STAGES, "slowest scan", *peers),
         rows(sys.argv[1:], peers),
     )

@@ -31,8 +31,9 @@ class Measurement:
 def measure(detector: Detector, scans: Sequence[Points], peers: Sequence[str], rounds: int) -> Measurement:
     """Each round times every scan and then every peer, so that a change in the machine's speed meets all alike."""
     description = detector.model.description
-    found, pillars = detector(scans[0]), detector.encode(scans[0])
-    origin = fit_scan(scans[0], description, detector.sensor).origin
+    first, pillars = fit_scan(scans[0], description, detector.sensor), detector.encode(scans[0])
+    # The peers run no second stage.
+    found = Detector(detector.model, sensor=detector.sensor, refine=False)(scans[0])
     runs, same_boxes = {}, {}
     if peers:
         canvas = ops.scatter(pillars.features, pillars.coords, description.grid.cells().shape[1::-1])[None]
@@ -40,7 +41,7 @@ def measure(detector: Detector, scans: Sequence[Points], peers: Sequence[str], r
     decoder = Decoder(description)
     for name, run in runs.items():
         boxes = decoder.suppress(decoder.candidates(DenseHeads(run(), description))).boxes
-        same_boxes[name] = _share_matched(found, boxes + np.pad(origin, (0, 4)))
+        same_boxes[name] = _share_matched(found, first.own_boxes(boxes))
 
     ours, theirs = [], {name: list[float]() for name in runs}
     for _ in range(rounds):
@@ -51,7 +52,7 @@ def measure(detector: Detector, scans: Sequence[Points], peers: Sequence[str], r
             run()
             theirs[name].append((time.perf_counter() - start) * 1e3)
     per_scan = np.median(ours, axis=0)
-    stages = dict(zip(found.timings, per_scan.mean(axis=0).tolist(), strict=True))
+    stages = dict(zip(detector(scans[0]).timings, per_scan.mean(axis=0).tolist(), strict=True))
     return Measurement(
         stages, per_scan[:, -1].max(), {name: float(np.median(t)) for name, t in theirs.items()}, same_boxes
     )

@@ -8,6 +8,8 @@ import typer
 from pillarkit.cli import options
 from pillarkit.cli.console import print_note, print_table
 
+_STAGES = ("encode", "network", "decode", "nms", "refine", "total")
+
 
 def bench(
     inputs: Annotated[
@@ -61,7 +63,12 @@ def bench(
             print_note(f"Timing {model_name} on {scans_name} ...")
             result = measure(detector, scans, peers, rounds)
             total = result.stages["total"]
-            row = [model_name, scans_name, *(f"{taken:.1f}" for taken in result.stages.values()), f"{1e3 / total:.0f}"]
+            row = [
+                model_name,
+                scans_name,
+                *(f"{result.stages.get(stage, 0):.1f}" for stage in _STAGES),
+                f"{1e3 / total:.0f}",
+            ]
             for peer, taken in result.peers.items():
                 row.append(f"{taken:.0f} ({taken / total:.1f}x)")
                 if result.same_boxes[peer] < 0.98:
@@ -71,7 +78,7 @@ def bench(
     print(
         f"CPU {get_host_cpu_name()}, {UNIT.name} vectors, threads: {threads or get_num_threads()}. Milliseconds a scan:"
     )
-    print_table(("model", "scans", *result.stages, "Hz", *peers), rows, text_columns=2)
+    print_table(("model", "scans", *_STAGES, "Hz", *peers), rows, text_columns=2)
     if peers:
         print("The other runtimes run the network alone, in float32; in brackets, their time over our total.")
     else:
