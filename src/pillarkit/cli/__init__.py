@@ -15,6 +15,7 @@ from pillarkit.cli.evaluate import evaluate
 from pillarkit.cli.export import export
 from pillarkit.cli.import_ import import_
 from pillarkit.cli.inspect import inspect
+from pillarkit.cli.quantize import quantize
 from pillarkit.cli.train import train
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ app.command()(inspect)
 app.command("import")(import_)
 app.command()(export)
 app.command("eval")(evaluate)
+app.command()(quantize)
 app.command()(train)
 app.command()(bench)
 app.command("compile")(compile_)

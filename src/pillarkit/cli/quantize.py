@@ -1,0 +1,56 @@
+"""`pillarkit quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pillarkit.cli import sensor_options
+from pillarkit.cli.console import print_note
+
+
+def quantize(
+    calibrate: Annotated[
+        list[Path],
+        typer.Option(help="Your scans: a folder, a recording or a quoted glob. May repeat.", metavar="SCANS"),
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.", metavar="FILE")],
+    model: Annotated[
+        Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="[MODEL]")
+    ] = None,
+    scans: Annotated[int, typer.Option(help="How many of them to use, spread evenly.")] = 32,
+    float_share: Annotated[float, typer.Option(help="The share of the work that may stay in float.")] = 0.05,
+    height: sensor_options.Height = None,
+    axes: sensor_options.Axes = "flu",
+    rpy_degrees: sensor_options.Rpy = None,
+    units: sensor_options.Units = "m",
+    intensity_max: sensor_options.IntensityMax = None,
+    intensity_fill: sensor_options.IntensityFill = None,
+) -> None:
+    """Make an int8 model for the CPU, and report how well its boxes agree with the float model's.
+
+    pillarkit quantize model.onnx --calibrate scans/ -o model-int8.onnx
+    """
+    from pillarkit import Detector, quantization
+    from pillarkit._cpu.target import DOT
+    from pillarkit.export.agreement import compare_boxes
+    from pillarkit.export.calibration import load_scans
+
+    if out.exists() and any(given.exists() and out.samefile(given) for given in filter(None, [model, *calibrate])):
+        raise ValueError(f"--out must be a new file, since quantizing cannot be undone, got the input {out}")
+    sensor = sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill)
+    clouds = load_scans(calibrate, scans)
+    print_note(f"Calibrating on {len(clouds)} scan{'s' * (len(clouds) != 1)} ...")
+    result = quantization.quantize(model, clouds, float_share=float_share, sensor=sensor)
+    result.model.save(out)
+
+    before, after = (list(map(Detector(source, sensor=sensor), clouds)) for source in (model, out))
+    float_ms, integer_ms = (sum(found.timings["total"] for found in run) / len(run) for run in (before, after))
+    print(
+        f"{result.integer_layers} convolutions are in int8, and {result.float_layers} ({result.float_share:.0%} of the work) in float."
+    )
+    print(compare_boxes(before, after))
+    print(f"A scan takes {integer_ms:.1f} ms here, against {float_ms:.1f} ms in float32.")
+    if DOT not in ("vnni", "sdot"):
+        print_note("This CPU has no dot-product instructions, so int8 gains little or nothing on it.")
+    print_note(f"Wrote {out}")
