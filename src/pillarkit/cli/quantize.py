@@ -47,7 +47,8 @@ def quantize(
     before, after = (list(map(Detector(source, sensor=sensor), clouds)) for source in (model, out))
     float_ms, integer_ms = (sum(found.timings["total"] for found in run) / len(run) for run in (before, after))
     print(
-        f"{result.integer_layers} convolutions are in int8, and {result.float_layers} ({result.float_share:.0%} of the work) in float."
+        f"{result.integer_layers} convolutions are in int8, "
+        f"and {result.float_layers} ({result.float_share:.0%} of the work) in float."
     )
     print(compare_boxes(before, after))
     print(f"A scan takes {integer_ms:.1f} ms here, against {float_ms:.1f} ms in float32.")

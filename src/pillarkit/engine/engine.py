@@ -10,7 +10,7 @@ from pillarkit._cpu.threads import run_range, run_shares
 from pillarkit.engine.graph import read_heads
 from pillarkit.engine.heads import split_heads
 from pillarkit.engine.kernels import run
-from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK
+from pillarkit.engine.kernels.layout import EMPTY_SPAN, GROUP, MARGIN, MAX_BLOCK
 from pillarkit.engine.plan import Plan
 from pillarkit.model import Model
 
@@ -32,6 +32,7 @@ class SparseEngine:
         self._plan, self._channels = Plan(*terms), (terms[0][0].channels, terms[1][0].channels)
         workspace = Workspace(self._plan, self._channels, threads=1)
         workspace.compute_backgrounds()
+        self._plan.background_peak = workspace.background_peak()
         self._idle = [workspace]
 
     @contextlib.contextmanager
@@ -59,15 +60,16 @@ class Workspace:
         self._arena = aligned_empty(plan.rows * GROUP + threads * plan.scratch_size)
         self._arena[: len(plan.constants)] = plan.constants
         self._index = plan.background.copy()
+        self._spans = np.full((plan.span_count, 2), EMPTY_SPAN, np.int32)
         self._counters = np.zeros((len(plan.steps), 1 + threads, run.COUNTER_SPACING), np.int64)
         self._placed = np.empty((0, 3), np.int32)
-        self._marks = np.empty(self.shape, np.bool_)
+        self._marks = np.zeros(self.shape, np.bool_)
         self._padding = np.full(plan.steps[plan.class_steps.start]["channels"], -np.inf, np.float32)
         self._padding[: channels[0]] = 0
         items, counts = np.empty((plan.item_count, 2), np.int32), np.zeros(len(plan.phases), np.int64)
         line = np.empty(max(plan.steps["source_pitch"].max(), plan.steps["width"].max()), np.int32)
         tables = (plan.steps, plan.phases, plan.reads, plan.weights, plan.background)
-        self._shared = (*tables, self._arena, self._index, items, counts, line, self._counters)
+        self._shared = (*tables, self._arena, self._index, self._spans, items, counts, line, self._counters)
         self._private = [
             (
                 plan.rows * GROUP + thread * plan.scratch_size,
@@ -92,9 +94,17 @@ class Workspace:
                 store[first_row * GROUP :][: len(rows)] = rows
             self._run(number, number + 1, _NO_CELLS, threads=1)  # its rows are about to be reused
 
+    def background_peak(self) -> float:
+        """No less than any class logit for an empty scan."""
+        plan, peaks = self._plan, []
+        for number in range(plan.class_steps.start, plan.class_steps.stop):
+            (first_row, cells), size = plan.examples[number - 1], plan.steps[number]["row_size"]
+            peaks.append(plan.constants[first_row * GROUP :][: len(cells) * size].reshape(-1, size).max(axis=0))
+        return float(np.max(sum(peaks, self._padding)))
+
     def _place(self, features: np.ndarray, coords: np.ndarray) -> None:
         run.place_pillars(
-            self._plan.steps, features, coords, self._placed, self._arena, self._index, self._private[0][0]
+            self._plan.steps, features, coords, self._placed, self._arena, self._index, self._spans, self._private[0][0]
         )
         self._placed = coords.copy()
 
@@ -122,11 +132,13 @@ class Workspace:
     def candidates(self, least_logit: float) -> tuple[np.ndarray, np.ndarray]:
         """The cells (y * width + x) with a class logit of at least `least_logit`, and all the logits of each."""
         terms = self._plan.steps[self._plan.class_steps]
-        arguments = (terms, self._arena, self._index, self._padding, least_logit, self._marks)
+        everywhere = least_logit <= self._plan.background_peak
+        arguments = (terms, self._arena, self._index, self._spans, everywhere, self._padding, least_logit, self._marks)
         run_range(
             run.mark_cells, self.shape[0], *arguments, grain=_CELLS_PER_THREAD // self.shape[1], threads=self.threads
         )
         cells = np.flatnonzero(self._marks)
+        self._marks.reshape(-1)[cells] = False
         return cells, self._sum_terms(terms, cells)[:, : self._channels[0]]
 
     def regression(self, cells: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ class Plan:
     Attributes:
         background: `index` for an empty scan.
         constants: The start of every arena. Its backgrounds are still to be computed, at the cells in `examples`.
+        background_peak: No less than any class logit for an empty scan.
         examples: For each step, the first row of its background and one cell for each row of it.
     """
 
@@ -34,12 +35,13 @@ class Plan:
         self.class_steps = slice(len(layers) - len(terms), len(layers) - len(other_terms))
         self.other_steps = slice(self.class_steps.stop, len(layers))
         self.steps = np.zeros(len(layers), layout.STEP)
-        self.item_count, self.scratch_size, self.most_pieces = 0, GROUP, 1
+        self.item_count, self.span_count, self.scratch_size, self.most_pieces = 0, 0, GROUP, 1
+        self.background_peak = math.inf
         self.examples: list[tuple[int, np.ndarray]] = []
 
         self._step = dict(zip(layers, self.steps, strict=True))
         self._packer = WeightPacker()
-        self._reads: list[tuple[int, int, int]] = []
+        self._reads: list[tuple[int, ...]] = []
         self._phases: list[int] = []
         self._biases: list[tuple[int, np.ndarray]] = []
         self._constant_size = max(padded(layer.channels) for layer in layers)  # the row of zeros
@@ -90,6 +92,7 @@ class Plan:
             cells[MARGIN:-MARGIN, MARGIN:-MARGIN] = first + kind * (row_size // GROUP)
             self.examples.append((first, examples))
         self._maps.append(cells.reshape(-1))
+        step["span"], self.span_count = self.span_count + MARGIN, self.span_count + len(cells)
 
     def _add_step(self, layer: Layer, at_candidates: bool) -> None:
         step, period = self._step[layer], len(layer.taps[0].phases)
@@ -128,7 +131,8 @@ class Plan:
                     weights = [self._packer.add_matrix(matrix) for matrix in matrices]
             for ((dy, _), (dx, _), number), offset in zip(reads, weights, strict=True):
                 source = self._step[layer.sources[number]]
-                self._reads.append((source["map"] + dy * step["source_pitch"] + dx, source["channels"], offset))
+                cells = source["map"] + dy * step["source_pitch"] + dx
+                self._reads.append((cells, source["span"] + dy, dx, source["channels"], offset))
         self._phases.append(len(self._reads))
 
     def _add_direct(self, layer: Convolution) -> None:
@@ -154,7 +158,7 @@ class Plan:
         step["kind"], step["scheme"], step["depth"] = layout.TILED, scheme, depth
         step["corner"] = min(layer.taps[0].offsets) * step["source_pitch"] + min(layer.taps[1].offsets)
         step["first_source"], step["sources"] = len(self._reads), len(sources)
-        self._reads += [(source["map"], source["channels"], 0) for source in sources]
+        self._reads += [(source["map"], source["span"], 0, source["channels"], 0) for source in sources]
         step["weights"] = self._packer.add_tiled(layer.weights, SCHEMES[scheme])
         cached = 4 * PRODUCTS[scheme] * depth * step["channels"] <= _CACHED_WEIGHT_BYTES
         step["block"] = _FEW_TILES if cached else _MANY_TILES

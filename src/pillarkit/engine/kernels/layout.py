@@ -4,6 +4,7 @@ Maps are never stored densely. The `arena` holds one row of channels for each ce
 grid in `index` that gives each cell's row. A row number times GROUP is its offset in the arena. The arena starts with
 a row of zeros, which is the padding and the empty canvas; biases and backgrounds follow, then from `first_active` on
 the rows of the current scan. So a cell is active exactly if its number is at least `first_active`.
+For each row of each map, `spans` bounds the columns that may be active, so that the rest is never looked at.
 """
 
 import numpy as np
@@ -19,6 +20,9 @@ ROWS = 6
 PANEL = LANES * (4 if UNIT.registers == 32 else 2)
 MAX_BLOCK = 192  # cells or tiles in one task
 
+LOW, HIGH = 0, 1  # columns of `spans`; HIGH is one past the end
+EMPTY_SPAN = (2**30, -(2**30))
+
 CANVAS, SUM, DIRECT, TILED, INTEGER = range(5)
 
 STEP = np.dtype(
@@ -29,6 +33,7 @@ STEP = np.dtype(
         ("height", "i8"),
         ("width", "i8"),
         ("map", "i8"),  # where cell (0, 0) of the output lies in `index`
+        ("span", "i8"),  # and its row 0 in `spans`
         ("first_row", "i8"),  # of the output's active cells
         ("channels", "i8"),  # padded, as are all widths here
         ("packed", "i8"),  # whether the output is stored as bytes
@@ -62,6 +67,8 @@ STEP = np.dtype(
 READ = np.dtype(
     [
         ("map", "i8"),  # the source's `map` plus the tap's offset
+        ("span", "i8"),  # the source's `span` plus the tap's rows
+        ("shift", "i8"),  # the tap's columns
         ("depth", "i8"),
         ("weights", "i8"),
     ]

@@ -5,25 +5,24 @@ from typing import Any
 import numpy as np
 
 from pillarkit._cpu.jit import inline, subroutine
-from pillarkit.engine.kernels.layout import GROUP, MARGIN, SOURCE_PLACE, TARGET, TILED
+from pillarkit.engine.kernels.layout import EMPTY_SPAN, GROUP, HIGH, LOW, MARGIN, SOURCE_PLACE, TARGET, TILED
 from pillarkit.engine.kernels.schemes import TILE_SIDES
 
 
 @inline
-def _copy(source: np.ndarray, start: int, target: np.ndarray, target_start: int, count: int) -> None:
-    for cell in range(count):
-        target[np.uintp(target_start + cell)] = source[np.uintp(start + cell)]
+def widen_span(spans: np.ndarray, row: int, low: int, high: int) -> None:
+    spans[row, LOW], spans[row, HIGH] = min(spans[row, LOW], low), max(spans[row, HIGH], high)
 
 
 @inline
-def _raise_line(line: np.ndarray, index: np.ndarray, start: int, count: int) -> None:
-    for cell in range(count):
+def _raise_line(line: np.ndarray, index: np.ndarray, start: int, low: int, high: int) -> None:
+    for cell in range(low, high):
         line[np.uintp(cell)] = max(line[np.uintp(cell)], index[np.uintp(start + cell)])
 
 
 @inline
-def _clear_line(line: np.ndarray, count: int) -> None:
-    for cell in range(count):
+def _clear_line(line: np.ndarray, low: int, high: int) -> None:
+    for cell in range(low, high):
         line[np.uintp(cell)] = 0
 
 
@@ -34,6 +33,7 @@ def choose_work(
     reads: np.ndarray,
     background: np.ndarray,
     index: np.ndarray,
+    spans: np.ndarray,
     items: np.ndarray,
     counts: np.ndarray,
     line: np.ndarray,
@@ -41,57 +41,102 @@ def choose_work(
     use_cells: bool,
 ) -> None:
     """Activate the cells that read an active cell or, with `use_cells`, those in `cells` (y * width + x)."""
-    period, pitch, stride = step.period, step.width + 2 * MARGIN, step.step
-    first_active, row_size, row = step.first_active, step.row_size // GROUP, step.first_row
-    _copy(background, step.map, index, step.map, step.height * pitch)
+    for y in range(step.height):
+        start = step.map + y * (step.width + 2 * MARGIN)
+        for cell in range(start + spans[step.span + y, LOW], start + spans[step.span + y, HIGH]):
+            index[np.uintp(cell)] = background[np.uintp(cell)]
+        spans[step.span + y, LOW], spans[step.span + y, HIGH] = EMPTY_SPAN
+    if use_cells:
+        _activate_cells(step, cells, index, spans, items, counts)
+    else:
+        _activate_reached(step, phases, reads, index, spans, items, counts, line)
+    if step.kind == TILED:
+        counts[step.first_phase] = _lay_tiles(step, index, spans, items, line)
+
+
+@inline
+def _activate_cells(
+    step: Any, cells: np.ndarray, index: np.ndarray, spans: np.ndarray, items: np.ndarray, counts: np.ndarray
+) -> None:
+    period = step.period
     for phase in range(period * period):
         counts[step.first_phase + phase] = 0
+    for number, cell in enumerate(cells):
+        y, x = cell // step.width, cell % step.width
+        phase = y % period * period + x % period
+        item = step.first_item + phase * step.capacity + counts[step.first_phase + phase]
+        items[item, SOURCE_PLACE] = (y // period * step.source_pitch + x // period) * step.step
+        items[item, TARGET] = step.first_row + number * (step.row_size // GROUP)
+        index[step.map + y * (step.width + 2 * MARGIN) + x] = items[item, TARGET]
+        counts[step.first_phase + phase] += 1
+        widen_span(spans, step.span + y, x, x + 1)
 
-    if use_cells:
-        for cell in cells:
-            y, x = cell // step.width, cell % step.width
-            phase = y % period * period + x % period
-            item = step.first_item + phase * step.capacity + counts[step.first_phase + phase]
-            items[item, SOURCE_PLACE] = (y // period * step.source_pitch + x // period) * stride
-            items[item, TARGET] = index[step.map + y * pitch + x] = row
-            counts[step.first_phase + phase] += 1
-            row += row_size
-    else:
-        for phase in range(period * period):
-            phase_y, phase_x = phase // period, phase % period
-            columns = (step.width - phase_x + period - 1) // period
-            span = (columns - 1) * stride + 1
-            item = first_item = step.first_item + phase * step.capacity
-            for y in range(phase_y, step.height, period):
-                place, target = y // period * stride * step.source_pitch, step.map + y * pitch + phase_x
-                _clear_line(line, span)
-                for number in range(phases[step.first_phase + phase], phases[step.first_phase + phase + 1]):
-                    _raise_line(line, index, reads[number].map + place, span)
-                for column in range(columns):
-                    if line[np.uintp(column * stride)] >= first_active:
-                        items[np.uintp(item), SOURCE_PLACE] = place + column * stride
-                        items[np.uintp(item), TARGET] = index[np.uintp(target + column * period)] = row
-                        item += 1
-                        row += row_size
-            counts[step.first_phase + phase] = item - first_item
 
-    if step.kind == TILED:
-        for phase in range(period * period):
-            counts[step.first_phase + phase] = 0
-        # Tiles lie in strips, and each starts at the first active column that is not yet covered.
-        side, item = TILE_SIDES[step.scheme], step.first_item
-        for y in range(0, step.height, side):
-            _clear_line(line, step.width)
-            for below in range(side):
-                _raise_line(line, index, step.map + (y + below) * pitch, step.width)
-            x = 0
-            while x < step.width:
-                if line[np.uintp(x)] < first_active:
-                    x += 1
-                    continue
-                x -= x % period
-                items[item, SOURCE_PLACE] = (y // period * step.source_pitch + x // period) * stride
-                items[item, TARGET] = step.map + y * pitch + x
-                item += 1
-                x += side
-        counts[step.first_phase] = item - step.first_item
+@inline
+def _activate_reached(
+    step: Any,
+    phases: np.ndarray,
+    reads: np.ndarray,
+    index: np.ndarray,
+    spans: np.ndarray,
+    items: np.ndarray,
+    counts: np.ndarray,
+    line: np.ndarray,
+) -> None:
+    period, stride, first_active, row, row_size = (
+        step.period,
+        step.step,
+        step.first_active,
+        step.first_row,
+        step.row_size // GROUP,
+    )
+    for phase in range(period * period):
+        phase_y, phase_x = phase // period, phase % period
+        own_reads = range(phases[step.first_phase + phase], phases[step.first_phase + phase + 1])
+        item = first_item = step.first_item + phase * step.capacity
+        for y in range(phase_y, step.height, period):
+            source_y = y // period * stride
+            low, high = EMPTY_SPAN
+            for number in own_reads:
+                read = reads[number]
+                low = min(low, spans[read.span + source_y, LOW] - read.shift)
+                high = max(high, spans[read.span + source_y, HIGH] - read.shift)
+            first = (max(low, 0) + stride - 1) // stride
+            stop = min((high + stride - 1) // stride, (step.width - phase_x + period - 1) // period)
+            if first >= stop:
+                continue
+            place, target = source_y * step.source_pitch, step.map + y * (step.width + 2 * MARGIN) + phase_x
+            _clear_line(line, first * stride, (stop - 1) * stride + 1)
+            for number in own_reads:
+                _raise_line(line, index, reads[number].map + place, first * stride, (stop - 1) * stride + 1)
+            for column in range(first, stop):
+                if line[np.uintp(column * stride)] >= first_active:
+                    items[np.uintp(item), SOURCE_PLACE] = place + column * stride
+                    items[np.uintp(item), TARGET] = index[np.uintp(target + column * period)] = row
+                    item += 1
+                    row += row_size
+            widen_span(spans, step.span + y, first * period + phase_x, (stop - 1) * period + phase_x + 1)
+        counts[step.first_phase + phase] = item - first_item
+
+
+@inline
+def _lay_tiles(step: Any, index: np.ndarray, spans: np.ndarray, items: np.ndarray, line: np.ndarray) -> int:
+    """Tiles lie in strips, and each starts at the first active column that is not yet covered. Returns their count."""
+    side, period, pitch, item = TILE_SIDES[step.scheme], step.period, step.width + 2 * MARGIN, step.first_item
+    for y in range(0, step.height, side):
+        x, stop = EMPTY_SPAN
+        for row in range(step.span + y, step.span + y + side):
+            x, stop = min(x, spans[row, LOW]), max(stop, spans[row, HIGH])
+        _clear_line(line, x, stop)
+        for below in range(side):
+            _raise_line(line, index, step.map + (y + below) * pitch, x, stop)
+        while x < stop:
+            if line[np.uintp(x)] < step.first_active:
+                x += 1
+                continue
+            x -= x % period
+            items[item, SOURCE_PLACE] = (y // period * step.source_pitch + x // period) * step.step
+            items[item, TARGET] = step.map + y * pitch + x
+            item += 1
+            x += side
+    return item - step.first_item

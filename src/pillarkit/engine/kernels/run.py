@@ -13,8 +13,20 @@ from pillarkit.engine.kernels.compute import (
     project,
     store_group,
 )
-from pillarkit.engine.kernels.layout import CANVAS, DIRECT, GROUP, INTEGER, MARGIN, ROWS, SUM, TILED
-from pillarkit.engine.kernels.reach import choose_work
+from pillarkit.engine.kernels.layout import (
+    CANVAS,
+    DIRECT,
+    EMPTY_SPAN,
+    GROUP,
+    HIGH,
+    INTEGER,
+    LOW,
+    MARGIN,
+    ROWS,
+    SUM,
+    TILED,
+)
+from pillarkit.engine.kernels.reach import choose_work, widen_span
 
 COUNTER_SPACING = 8  # a cache line; each step has a counter of tasks done, then one of tasks claimed for each thread
 
@@ -27,6 +39,7 @@ def place_pillars(
     stale: np.ndarray,
     arena: np.ndarray,
     index: np.ndarray,
+    spans: np.ndarray,
     scratch: int,
 ) -> None:
     """Take the pillars at `stale` off the canvas, and put these on."""
@@ -34,9 +47,12 @@ def place_pillars(
     pitch = canvas.width + 2 * MARGIN
     for pillar in range(len(stale)):
         index[canvas.map + stale[pillar, 1] * pitch + stale[pillar, 2]] = 0
+    for y in range(canvas.span, canvas.span + canvas.height):
+        spans[y, LOW], spans[y, HIGH] = EMPTY_SPAN
     for pillar in range(len(coords)):
         row = canvas.first_row * GROUP + pillar * canvas.row_size
         index[canvas.map + coords[pillar, 1] * pitch + coords[pillar, 2]] = row // GROUP
+        widen_span(spans, canvas.span + coords[pillar, 1], coords[pillar, 2], coords[pillar, 2] + 1)
         for channel in range(0, canvas.channels, GROUP):
             if channel + GROUP <= channels:
                 values = load(features, pillar * channels + channel, GROUP)
@@ -63,6 +79,7 @@ def run_steps(
     background: np.ndarray,
     arena: np.ndarray,
     index: np.ndarray,
+    spans: np.ndarray,
     items: np.ndarray,
     counts: np.ndarray,
     line: np.ndarray,
@@ -117,7 +134,9 @@ def run_steps(
                 if step.hidden:
                     project(step, own, weights, arena, scratch, table, offsets)
             elif number + 1 < stop:
-                choose_work(steps[number + 1], phases, reads, background, index, items, counts, line, cells, use_cells)
+                choose_work(
+                    steps[number + 1], phases, reads, background, index, spans, items, counts, line, cells, use_cells
+                )
             increment(counters, done)
         wait_for(counters, done, tasks)
 
@@ -129,14 +148,22 @@ def mark_cells(
     terms: np.ndarray,
     arena: np.ndarray,
     index: np.ndarray,
+    spans: np.ndarray,
+    everywhere: bool,
     padding: np.ndarray,
     limit: float,
     marks: np.ndarray,
 ) -> None:
-    """Mark the cells of rows `start` to `stop` where the terms' sum, plus `padding`, reaches `limit` in a channel."""
+    """Mark the cells of rows `start` to `stop` where the terms' sum, plus `padding`, reaches `limit` in a channel.
+
+    The background is looked at only if `everywhere`. `marks` starts all false.
+    """
     width, channels = terms[0].width, terms[0].channels
     for y in range(start, stop):
-        for x in range(width):
+        low, high = (0, width) if everywhere else EMPTY_SPAN
+        for term in range(len(terms)):
+            low, high = min(low, spans[terms[term].span + y, LOW]), max(high, spans[terms[term].span + y, HIGH])
+        for x in range(low, high):
             place, reached = y * (width + 2 * MARGIN) + x, False
             for channel in range(0, channels, GROUP):
                 total = load(padding, channel, GROUP)
