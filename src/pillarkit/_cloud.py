@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +19,7 @@ INTENSITY_NAMES = (
 )
 _BLOCK = 8192  # points whose columns are filled together, so that their rows stay in the cache
 _KERNEL_POINTS = 4096  # fewer are not worth loading Numba for
-UNPACK_KINDS = ("f4", "f8", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "four f4")
+_KERNEL_FIELDS = 32
 _SAMPLE = 255  # points that decide where a cloud lies
 _LARGEST_COORDINATE = 1e9
 
@@ -96,15 +97,15 @@ def distant_middle(points: np.ndarray) -> np.ndarray | float:
 def from_records(records: np.ndarray) -> Cloud:
     """The cloud in a structured array. It may share the array's memory."""
     records = records.reshape(-1)
-    fields, intensity_max, moves = _layout(records.dtype)
-    if moves is None or (len(moves) and len(records) < _KERNEL_POINTS) or not records.flags.c_contiguous:
-        return from_columns({name: records[name] for name in records.dtype.names or ()})
-    if len(moves) == 0:
+    fields, intensity_max, parts, plain = _layout(records.dtype)
+    if plain and records.flags.c_contiguous:
         return Cloud(records.view(np.float32).reshape(-1, len(fields)), fields)
-    from pillarkit._cpu.unpack import unpack
+    if parts is None or len(records) < _KERNEL_POINTS or not records.flags.c_contiguous:
+        return from_columns({name: records[name] for name in records.dtype.names or ()})
+    from pillarkit._cpu.unpack import unpacker
 
     points = np.empty((len(records), len(fields)), np.float32)
-    unpack(read_only(np.frombuffer(records, np.uint8)), records.itemsize, moves, points)
+    unpacker(records.itemsize, parts)(read_only(np.frombuffer(records, np.uint8)), points)
     return Cloud(points, fields, intensity_max)
 
 
@@ -149,22 +150,24 @@ def _choose_fields(names: tuple[str, ...]) -> Mapping[str, str]:
     return fields | given
 
 
+class _Layout(NamedTuple):
+    fields: tuple[str, ...]
+    intensity_max: float | None
+    parts: tuple[tuple[str, int], ...] | None  # each field's type and offset, if the kernel can unpack them
+    plain: bool  # the records are rows of float32 already
+
+
 @functools.lru_cache(256)
-def _layout(record: np.dtype) -> tuple[tuple[str, ...], float | None, np.ndarray | None]:
-    """The fields, the intensity's scale and the kernel's moves: none for rows of float32, None if it cannot serve."""
-    parts = {
-        name: part for name, part in (record.fields or {}).items() if part[0].base.kind in "iuf" and part[0].itemsize
-    }
-    fields = _choose_fields(tuple(parts))
-    kinds, offsets = zip(*((parts[name][0].base, parts[name][1]) for name in fields.values()), strict=True)
-    names, scale = tuple(fields), _stated_scale(kinds[3]) if "intensity" in fields else None
-    if kinds[:3] != (np.float32,) * 3 or record.hasobject or not all(k.isnative and k.char not in "eg" for k in kinds):
-        return names, scale, None
-    if set(kinds) == {kinds[0]} and offsets == tuple(range(0, record.itemsize, 4)) and record.itemsize % 4 == 0:
-        return names, scale, np.empty((0, 3), np.intp)
-    moves = [(UNPACK_KINDS.index(kind.str[1:]), offsets[column], column) for column, kind in enumerate(kinds)]
-    if len(moves) > 3 and offsets[1:3] == (offsets[0] + 4, offsets[0] + 8) and offsets[0] + 16 <= record.itemsize:
-        # Whatever follows z comes along, and is overwritten unless it is the fourth field.
-        covered = 4 if moves[3] == (0, offsets[0] + 12, 3) else 3
-        moves[:covered] = [(UNPACK_KINDS.index("four f4"), offsets[0], 0)]
-    return names, scale, np.array(moves, np.intp)
+def _layout(record: np.dtype) -> _Layout:
+    given = record.fields or {}
+    fields = _choose_fields(tuple(name for name in given if given[name][0].base.kind in "iuf" and given[name][0].itemsize))
+    kinds = [given[name][0].base for name in fields.values()]
+    parts = tuple((kind.str[1:], given[name][1]) for kind, name in zip(kinds, fields.values(), strict=True))
+    # float64 coordinates may need an origin, and Numba has neither half floats nor foreign byte orders.
+    simple = kinds[:3] == [np.float32] * 3 and all(kind.isnative and kind.char not in "eg" for kind in kinds)
+    return _Layout(
+        fields=tuple(fields),
+        intensity_max=_stated_scale(kinds[3]) if "intensity" in fields else None,
+        parts=parts if simple and len(parts) <= _KERNEL_FIELDS and not record.hasobject else None,
+        plain=simple and parts == tuple(("f4", offset) for offset in range(0, record.itemsize, 4)),
+    )

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pillarkit as pk
@@ -125,6 +125,7 @@ def test_laz_reads_in_a_child_forked_after_the_parent_read_one(tmp_path, points)
         assert pool.apply_async(count_points, [path]).get(30) == count
 
 
+@settings(max_examples=12)  # each compiles a kernel
 @given(
     st.lists(
         st.sampled_from(["f4", "f8", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "V1", "V4", ">u2"]), max_size=6

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import logging
 import os
 import pickle
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ def run_on_ray(address: str, detector: Detector, task: Task, parts: list[Part]) 
     importlib.import_module("ray.data")
     if connecting := not ray.is_initialized():
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     try:
         yield from _run(ray, detector, task, parts)
     except ray.exceptions.RayError as error:

@@ -120,7 +120,7 @@ def detect(
 
     printer, done, failed = _Printer(job, out is None), job.skipped, []
     with _progress_bar(job, wanted=out is not None or not sys.stdout.isatty()) as advance:
-        for result in job.run(ray=ray):
+        for result in _off_stdout(job.run(ray=ray)) if ray else job.run():
             printer.show(result)
             done += result.error is None
             failed += [] if result.error is None else [result.place]
@@ -135,6 +135,16 @@ def detect(
             more = f" and {len(failed) - _MOST_LISTED:,} more, named above" * (len(failed) > _MOST_LISTED)
             print_note(f"{job.total - done:,} of {job.total:,} scans failed: {'; '.join(failed[:_MOST_LISTED])}{more}")
         raise typer.Exit(1)
+
+
+def _off_stdout(results: Iterator["Result"]) -> Iterator["Result"]:
+    """Ray prints its news of lost workers, which must not land among the results."""
+    while True:
+        with contextlib.redirect_stdout(sys.stderr):
+            result = next(results, None)
+        if result is None:
+            return
+        yield result
 
 
 class _Printer:

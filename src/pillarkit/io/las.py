@@ -11,7 +11,7 @@ from pillarkit._checks import import_extra
 from pillarkit._cloud import Cloud, distant_middle
 from pillarkit.io._binary import BoundedFile, blaming_file
 
-_CHUNK_BYTES = 2**25  # read at a time, so that a count which the file cannot back fails early
+_CHUNK_BYTES = 2**25  # decoded at a time, by all the cores
 _MOST_LAZ_RATIO = 2000  # a regular grid shrinks several hundred times
 _RECORD_HEADER_BYTES = 54
 _FULL_SCALE = 65535.0
@@ -43,31 +43,30 @@ def read_las(file: BoundedFile) -> Cloud:
         with blaming_file(f"a LAZ file of {count:,} points in these {file.size:,} bytes"):
             _check_chunks(lazrs, header, file)
 
-    parts, origin = [np.empty((0, 4), np.float32)], np.zeros(3)
-    for first in range(0, count, step := _CHUNK_BYTES // size):
-        with blaming_file(f"{count:,} points in these {file.size:,} bytes"):
+    points, origin = np.empty((count, 4), np.float32), np.zeros(3)
+    for first in range(0, count, step := (_CHUNK_BYTES if lazrs else _CHUNK_BYTES // 32) // size):
+        with blaming_file(f"{count:,} points in these {file.size:,} bytes"), np.errstate(all="ignore"):
             stored = reader.read_points(step).array
-        with np.errstate(over="ignore", invalid="ignore"):
             if first == 0:
-                sample = np.column_stack([stored[axis][:: len(stored) // 255 + 1] for axis in "XYZ"])
-                origin += distant_middle(sample * header.scales + header.offsets)
-            parts.append(_to_points(stored, header.scales, header.offsets - origin))
+                origin += distant_middle(_sample(stored, header))
+            _convert(stored, header.scales, header.offsets - origin, points[first : first + step])
             if lazrs is not None:
                 _check_bounds(stored, header)
-    points = parts[-1] if len(parts) == 2 else np.concatenate(parts)
     # The standard asks for intensity spread over 16 bits, but many writers store a sensor's 8 or 12 as they come.
     spread = points[:, 3].max(initial=0) > _FULL_SCALE * 2 / 3
     return Cloud(points, ("x", "y", "z", "intensity"), _FULL_SCALE if spread else None, origin)
 
 
-def _to_points(stored: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    points = np.empty((len(stored), 4), np.float32)
-    for start in range(0, len(stored), 2**14):  # in blocks that stay in the cache
+def _convert(stored: np.ndarray, scales: np.ndarray, offsets: np.ndarray, points: np.ndarray) -> None:
+    for start in range(0, len(points), 2**14):  # in blocks that stay in the cache
         rows = slice(start, start + 2**14)
         for column, axis in enumerate("XYZ"):
             points[rows, column] = stored[axis][rows] * scales[column] + offsets[column]
         points[rows, 3] = stored["intensity"][rows]
-    return points
+
+
+def _sample(stored: np.ndarray, header: Any) -> np.ndarray:
+    return np.column_stack([stored[axis][:: -(len(stored) // 1000 + 1)] for axis in "XYZ"]) * header.scales + header.offsets
 
 
 def _check_size(header: Any, file: BoundedFile) -> None:
@@ -127,6 +126,6 @@ def _check_layers(point_format: Any, chunks: list[tuple[int, int]], offset: int,
 def _check_bounds(stored: np.ndarray, header: Any) -> None:
     """LAZ has no checksum, but damage throws all the later points of a chunk far out. Some writers state no bounds."""
     slack = (header.maxs - header.mins).max()
-    sample = np.column_stack([stored[axis][::-64] for axis in "XYZ"]) * header.scales + header.offsets
+    sample = _sample(stored, header)
     if slack > 0 and ((sample < header.mins - slack - 1) | (sample > header.maxs + slack + 1)).any():
-        raise ValueError("points lie far outside the bounds in the header; the compressed data is damaged")
+        raise ValueError("points lie far outside the bounds in the header")

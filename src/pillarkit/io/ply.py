@@ -2,6 +2,7 @@
 
 import io
 import re
+from typing import Any
 
 import numpy as np
 from trimesh.exchange.ply import load_ply
@@ -13,6 +14,16 @@ _HEADER_BYTES = 2**16
 _VERTEX_COUNT = re.compile(rb"\nelement\s+vertex\s+(\d{1,19})\s")
 
 
+class _ArrayReader:
+    """A file that reads into arrays. trimesh makes views of what it reads, and those of bytes would need a copy."""
+
+    def __init__(self, file: BoundedFile) -> None:
+        self._file, self.readline, self.seek, self.tell = file, file.readline, file.seek, file.tell
+
+    def read(self, size: int) -> np.ndarray:
+        return self._file.read_array(np.dtype(np.uint8), min(size, max(self._file.left, 0)), "bytes")
+
+
 def read_ply(file: BoundedFile) -> Cloud:
     header, end, _ = file.read(_HEADER_BYTES).partition(b"end_header")
     if not end or not (found := _VERTEX_COUNT.search(header)):
@@ -20,8 +31,8 @@ def read_ply(file: BoundedFile) -> Cloud:
     if (count := int(found[1])) == 0:
         return Cloud(np.empty((0, 3), np.float32), ("x", "y", "z"))
     file.seek(0)
-    source: io.BufferedIOBase = file
-    if b"format ascii" in header:
+    source: Any = _ArrayReader(file)
+    if is_text := b"format ascii" in header:
         # trimesh takes text that is cut short for a smaller cloud.
         text = file.read().removeprefix(b"\xef\xbb\xbf").rstrip()
         if (lines := text.count(b"\n", len(header))) < count:
@@ -32,7 +43,7 @@ def read_ply(file: BoundedFile) -> Cloud:
         elements = load_ply(source, fix_texture=False, skip_materials=True)["metadata"]["_ply_raw"]
         vertices = elements["vertex"]["data"]
         cloud = from_columns(vertices) if isinstance(vertices, dict) else from_records(vertices)
-    if source is not file and lines != (rows := sum(element["length"] for element in elements.values())):
+    if is_text and lines != (rows := sum(element["length"] for element in elements.values())):
         raise ValueError(f"the header promises {rows:,} lines, but {lines:,} follow it")
     if len(cloud) != count or (isinstance(vertices, dict) and any(c.dtype == object for c in vertices.values())):
         raise ValueError(f"the header promises {count:,} points, but some of their lines are incomplete")

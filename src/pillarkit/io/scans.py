@@ -57,7 +57,7 @@ def read_scan(path: StrPath, columns: int | None = None, name: str | None = None
         kind = found.lastgroup if (found := _SIGNATURES.match(start)) else _FORMATS.get(suffix)
         if kind in _REFUSALS:
             raise ValueError(_REFUSALS[kind])
-        if kind in ("raw", None) and _FIELD_X.search(start, 0, 512):
+        if kind in ("raw", None) and start.find(b"\0\0\0x", 0, 512) > 0 and _FIELD_X.search(start, 0, 512):
             from pillarkit.io.pointcloud2 import from_pointcloud2
 
             cloud = from_pointcloud2(file.read())
