@@ -1,6 +1,6 @@
 """Reading each format beside its library alone, and `detect` over many scans beside the detector in memory.
 
-python -m benchmarks.reading [formats [NAME...] | many [MODEL]]
+python -m benchmarks.reading [formats [NAME...] | many [folder,bag [MODEL]]]
 """
 
 import functools
@@ -138,7 +138,7 @@ def formats(*names: str) -> None:
     print_table(("Format", "Points", "pillarkit, ms", "Library, ms", "Ratio", "Ratio to a copy"), rows())
 
 
-def many(model: str | None = None) -> None:
+def many(kinds: str = "folder,bag", model: str | None = None) -> None:
     detector = pk.Detector(model)
     scans = [cloud.points for cloud in pk.frames(SHARED / "data/kitti/val/velodyne")]
     scans = [scans[number % len(scans)] for number in range(SCANS)]
@@ -155,7 +155,8 @@ def many(model: str | None = None) -> None:
         bag = writers.recording(
             "ros1", folder / "drive", (writers.as_records(scan, writers.VELODYNE) for scan in scans)
         )
-        for name, source in (("folder", folder / "scans"), ("bag", bag)):
+        for name in kinds.split(","):
+            source = {"folder": folder / "scans", "bag": bag}[name]
             alone = timed(lambda: [len(detector(scan)) for scan in scans])
             job = timed(lambda source=source, name=name: sum(1 for _ in Job(detector, source, folder / name).run()))
             command = [sys.executable, "-m", "pillarkit", "detect", source, "-o", folder / f"{name}-command"]

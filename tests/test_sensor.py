@@ -124,7 +124,7 @@ def test_intensity_too_faint_negative_or_past_its_stated_scale_is_refused(model,
 
 def test_no_intensity_is_refused_unless_one_is_given(model):
     coloured = pk.Cloud(SCAN, ("x", "y", "z", "rgb"))
-    for scan in (SCAN[:, :3], with_intensity(SCAN, 0), coloured):
+    for scan in (SCAN[:, :3], with_intensity(SCAN, 0), with_intensity(SCAN, np.nan), coloured):
         with pytest.raises(ValueError, match="--intensity-fill"):
             fit_scan(scan, model.description, pk.Sensor())
         filled = fit_scan(scan, model.description, pk.Sensor(intensity_fill=0.25))
@@ -136,7 +136,7 @@ def test_stray_intensities_and_test_patterns_are_no_cause_to_refuse(model):
     chance = np.random.default_rng(0).random(len(SCAN))
     strays[chance < 0.02, 3], strays[chance > 0.8, 3] = 900, np.nan
     assert fit_scan(strays, model.description, pk.Sensor()).notes == ()
-    assert "0 throughout" in fit_scan([[5, 0, -1, 0]], model.description, pk.Sensor()).notes[0]
+    assert "0 or missing" in fit_scan([[5, 0, -1, 0]], model.description, pk.Sensor()).notes[0]
 
 
 # Each with the matrix that takes level points in metres to such a sensor's.

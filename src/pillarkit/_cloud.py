@@ -160,7 +160,9 @@ class _Layout(NamedTuple):
 @functools.lru_cache(256)
 def _layout(record: np.dtype) -> _Layout:
     given = record.fields or {}
-    fields = _choose_fields(tuple(name for name in given if given[name][0].base.kind in "iuf" and given[name][0].itemsize))
+    fields = _choose_fields(
+        tuple(name for name in given if given[name][0].base.kind in "iuf" and given[name][0].itemsize)
+    )
     kinds = [given[name][0].base for name in fields.values()]
     parts = tuple((kind.str[1:], given[name][1]) for kind, name in zip(kinds, fields.values(), strict=True))
     # float64 coordinates may need an origin, and Numba has neither half floats nor foreign byte orders.

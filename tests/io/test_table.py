@@ -59,6 +59,7 @@ def test_a_missing_value_is_nan_and_keeps_its_row(read):
         ("".join(f"{row},2.5,3.5,4.5\n" for row in range(1, 20)), "counts the rows"),
         ("scan,time,class,score,x,y,z,dx,dy,dz,yaw\na,,Car,1,1,1,1,1,1,1,0\n", "table of detections"),
         ("//X Y Z\n3\n1 2 3\n", "promises 3 points, but 1 follow"),
+        ("x,y,z\n#DIV/0!,2,3\n4,5,6\n", "line 2: expected a plain number for x"),
         ("x,y,z\n", "found none"),
         ("x,y\n1,2\n", "found none"),
     ],

@@ -45,7 +45,9 @@ def _unpack_record(typing: Any, data: Any, start: Any, out: Any, index: Any, lay
             group = fields[first : first + _GROUP]
             floats = ir.Constant(ir.VectorType(ir.FloatType(), len(group)), ir.Undefined)
             for lane, (kind, offset) in enumerate(group):
-                address = builder.bitcast(builder.gep(record, [INT32(offset)]), context.get_data_type(kind).as_pointer())
+                address = builder.bitcast(
+                    builder.gep(record, [INT32(offset)]), context.get_data_type(kind).as_pointer()
+                )
                 value = context.cast(builder, builder.load(address, align=1), kind, types.float32)
                 floats = builder.insert_element(floats, value, INT32(lane))
             emit_store(builder, row, INT32(first), floats)

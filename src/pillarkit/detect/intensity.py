@@ -51,12 +51,13 @@ def scale_intensity(
         # Only what the model would see counts.
         sample, limits = points[:: len(points) // (10 * _SAMPLE) | 1], description.grid.point_range
         seen = sample[((sample[:, :3] >= limits[:3]) & (sample[:, :3] < limits[3:])).all(axis=1), column]
-        seen = seen[np.abs(seen) <= LARGEST_VALUE]
+        valid = np.abs(seen) <= LARGEST_VALUE
+        seen = seen[valid] if valid.any() else np.zeros_like(seen)
         if len(seen) and (fault := _find_fault(seen, top, scan_max is not None)):
             stated = f"the scale is said to end at {scan_max:g}" if scan_max else f"this model takes 0 to {top or 1:g}"
             found = f"the scan's intensity runs from {seen.min():g} to {seen.max():g}, but {stated}"
             message = {
-                "absent": f"this model needs intensity, but the scan's is 0 throughout; {_FILL_OPTION}",
+                "absent": f"this model needs intensity, but the scan's is 0 or missing throughout; {_FILL_OPTION}",
                 "negative": f"{found}; move it to start at 0 and {_SCALE_OPTION}",
             }.get(fault, f"{found}; {_SCALE_OPTION}")
             if fault in ("high", "negative") or is_street():

@@ -66,7 +66,10 @@ def _convert(stored: np.ndarray, scales: np.ndarray, offsets: np.ndarray, points
 
 
 def _sample(stored: np.ndarray, header: Any) -> np.ndarray:
-    return np.column_stack([stored[axis][:: -(len(stored) // 1000 + 1)] for axis in "XYZ"]) * header.scales + header.offsets
+    return (
+        np.column_stack([stored[axis][:: -(len(stored) // 1000 + 1)] for axis in "XYZ"]) * header.scales
+        + header.offsets
+    )
 
 
 def _check_size(header: Any, file: BoundedFile) -> None:

@@ -7,7 +7,8 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from pathlib import Path
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from pillarkit._cloud import Cloud, from_columns
 from pillarkit._features import AXES
 from pillarkit.io._binary import BoundedFile
 
-_HEAD_CHARACTERS, _BLOCK_CHARACTERS = 2**15, 2**19
+_MOST_COLUMNS = 256
+_HEAD_CHARACTERS, _BLOCK_CHARACTERS = 2**14, 2**19
 _SEPARATORS = ";\t|, "  # in order of preference: beside the first three, a comma is a decimal mark
 _HAS_NUMBERS = re.compile(r"(?:^|[\s;|,\"])(?:[-+\u2212]?[.\d]|nan)", re.IGNORECASE)
 _DECORATION = re.compile(r"^[\s#/%]+|\s*[(\[][^)\]]*[)\]]\s*$|^(?:points?|pos|position)[_. ](?=[xyz]\b)")
 _ALIASES = {"easting": "x", "northing": "y", "elevation": "z", "height": "z", "altitude": "z"} | {
     f"{prefix}:{number}": axis for prefix in ("points", "points_m_xyz") for number, axis in enumerate(AXES)
 }
+_COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]{3,6}[!?])|//|%|\x1a)")  # #DIV/0! is a spreadsheet's error
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "none"))
 
 
@@ -40,24 +43,38 @@ class _Table:
             return [cell.strip('"') for cell in line.split()]
         return [cell.strip() for cell in next(csv.reader([line], delimiter=self.separator, skipinitialspace=True), [])]
 
+    @property
+    def row(self) -> np.dtype:
+        return np.dtype([(str(index), "f8" if index in self.columns.values() else "U0") for index in range(self.width)])
+
+    def load(self, source: Path | list[str], **options: Any) -> np.ndarray | None:
+        try:
+            return np.loadtxt(source, self.row, delimiter=self.separator, comments=None, ndmin=1, **options)
+        except ValueError:
+            return None
+
 
 def read_table(file: BoundedFile) -> Cloud:
     text = _as_text(file)
     head = _read_lines(text, _HEAD_CHARACTERS)
     table = _find_table(head)
-    blocks, line = [], table.first_line
-    for lines in itertools.chain([head[line:]], iter(lambda: _read_lines(text, _BLOCK_CHARACTERS), [])):
-        blocks.append(_parse_block(table, lines, line))
-        line += len(lines)
-    values = np.concatenate(blocks)
-    if table.count not in (None, len(values)):
-        raise ValueError(f"the line below the header promises {table.count:,} points, but {len(values):,} follow it")
-    cloud = from_columns(dict(zip(table.columns, values.T, strict=True)))
+    # NumPy is quickest on a whole file, which it can take if every line is a row of plain numbers.
+    rows = table.load(Path(file.name).absolute(), skiprows=table.first_line, encoding=text.encoding)
+    if rows is None:
+        blocks, line = [], table.first_line
+        for lines in itertools.chain([head[line:]], iter(lambda: _read_lines(text, _BLOCK_CHARACTERS), [])):
+            blocks.append(_parse_block(table, lines, line))
+            line += len(lines)
+        rows = np.concatenate(blocks)
+    if table.count not in (None, len(rows)):
+        raise ValueError(f"the line below the header promises {table.count:,} points, but {len(rows):,} follow it")
+    cloud = from_columns({name: rows[str(index)] for name, index in table.columns.items()})
     if table.header is not None:
         return cloud
-    if values.shape[1] > 3 and len(values) > 7 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all():
+    width, first = len(table.columns), rows[str(table.columns["x"])]
+    if width > 3 and len(rows) > 7 and first[0] in (0, 1) and (np.diff(first) == 1).all():
         raise ValueError("the first column counts the rows, so it is no x; add a header that names x, y and z")
-    return cloud if values.shape[1] <= 4 else dataclasses.replace(cloud, fields=())
+    return cloud if width <= 4 else dataclasses.replace(cloud, fields=())
 
 
 def holds_points(file: BoundedFile) -> bool:
@@ -124,7 +141,7 @@ def _numbers_columns(cells: list[str], below: list[str]) -> bool:
 def _find_start(table: _Table, head: list[str]) -> None:
     above: list[str] = []
     for number, line in enumerate(head):
-        comment = line.lstrip().startswith(("#", "//", "%"))
+        comment = _COMMENT.match(line)
         cells = table.split(line.lstrip("#/% ") if comment else line)
         filled = [cell for cell in cells if cell]
         numbers = sum(_number(cell) is not None for cell in filled)
@@ -149,6 +166,8 @@ def _find_start(table: _Table, head: list[str]) -> None:
 
 def _choose_columns(table: _Table, cells: list[str], above: list[str]) -> None:
     """`cells` are the first point's, and `above` those of the last title."""
+    if len(cells) > _MOST_COLUMNS:
+        raise ValueError(f"expected a row for each point, of at most {_MOST_COLUMNS} cells, got {len(cells):,}")
     filled = [cell for cell in cells if cell]
     if table.header is None:
         if len(above) == len(filled) and table.separator:
@@ -172,7 +191,7 @@ def _choose_columns(table: _Table, cells: list[str], above: list[str]) -> None:
 
 
 def _parse_block(table: _Table, lines: list[str], start: int) -> np.ndarray:
-    """float64 ``[rows, columns]``. NumPy parses whole rows of plain numbers; other blocks go cell by cell."""
+    """Only a block that NumPy cannot parse, for its gaps, comments or faults, goes cell by cell."""
     plain = lines
     if table.separator != ",":
         text = "\n".join(lines)
@@ -181,15 +200,14 @@ def _parse_block(table: _Table, lines: list[str], start: int) -> np.ndarray:
             plain = text.replace(",", ".").split("\n")
         elif "." in text and "," not in text:
             table.decimal_marks.add(".")
-    used = set(table.columns.values())
-    row = np.dtype([(f"f{index}", "f8" if index in used else "U0") for index in range(table.width)])
-    if any(map(str.strip, lines)) and len(table.decimal_marks) < 2:
-        try:
-            rows = np.loadtxt(plain, row, delimiter=table.separator, quotechar='"', comments=None, ndmin=1)
-            return np.column_stack([rows[f"f{index}"] for index in table.columns.values()])
-        except ValueError:
-            pass
-    return np.array(list(_parse_rows(table, lines, start)), np.float64).reshape(-1, len(used))
+    count = sum(map(bool, map(str.strip, lines)))
+    rows = table.load(plain, quotechar='"') if count and len(table.decimal_marks) < 2 else None
+    if rows is None or len(rows) != count:  # a stray quote joins lines
+        values = np.array(list(_parse_rows(table, lines, start))).reshape(-1, len(table.columns))
+        rows = np.empty(len(values), table.row)
+        for column, index in zip(values.T, table.columns.values(), strict=True):
+            rows[str(index)] = column
+    return rows
 
 
 def _parse_rows(table: _Table, lines: list[str], start: int) -> Iterator[list[float]]:
@@ -199,7 +217,7 @@ def _parse_rows(table: _Table, lines: list[str], start: int) -> Iterator[list[fl
             cells = table.split(line)
         except csv.Error as error:
             raise ValueError(f"line {number:,} is damaged: {error}") from None
-        if not any(cells) or cells[0].startswith(("#", "//", "%", "\x1a")) or cells == table.header:
+        if not any(cells) or _COMMENT.match(line) or cells == table.header:
             continue
         if len(cells) < needed or any(cells[table.width :]):
             raise ValueError(
