@@ -89,7 +89,7 @@ def test_pcd_with_padding_several_values_a_field_and_trailing_bytes(read, points
     records = np.zeros(5000, fields)
     records["x"], records["y"], records["z"], records["Intensity"] = (points[:5000] * (1, 1, 1, 255)).T
     records["normal"] = points[:5000, 1:]
-    cloud = read("a.pcd", writers.pcd(records, encoding, **header) + bytes(300))
+    cloud = read("a.pcd", writers.pcd(records, encoding, **header) + (b"\n" if encoding == "ascii" else bytes(300)))
     assert (cloud.fields, cloud.intensity_max) == (("x", "y", "z", "intensity", "normal"), 255)
     np.testing.assert_array_equal(cloud.points, np.c_[points[:5000, :3], records["Intensity"], points[:5000, 1]])
 

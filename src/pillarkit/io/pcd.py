@@ -6,9 +6,9 @@ allocates whatever the header claims and scrambles compressed fields that have s
 
 import dataclasses
 import functools
-import io
 import re
 import struct
+from pathlib import Path
 
 import lzf
 import numpy as np
@@ -25,9 +25,9 @@ _LZF_MOST_RATIO = 88  # three bytes stand for 264 at most
 
 
 def read_pcd(file: BoundedFile) -> Cloud:
-    header, dtype = _parse_header(_read_header(file))
+    header, dtype = _parse_header(text := _read_header(file))
     if header.data == "ascii":
-        return _read_ascii(file, dtype, header.points)
+        return _read_ascii(file, dtype, header.points, len(text.splitlines()))
     if header.data != "binary" and header.points:
         return _read_compressed(file, dtype, header.points)
     records = file.read_array(dtype, header.points, "points")
@@ -87,13 +87,15 @@ def _point_type(fields: tuple[tuple[str, str, int, int], ...]) -> np.dtype:
     return np.dtype(parts)
 
 
-def _read_ascii(file: BoundedFile, dtype: np.dtype, count: int) -> Cloud:
+def _read_ascii(file: BoundedFile, dtype: np.dtype, count: int, header_lines: int) -> Cloud:
     names = dtype.names or ()
     # Writers print integer fields as 12.0 or nan, and packed colours as integers whatever their TYPE.
     floats = np.dtype([(name, "f8" if dtype[name] == "f8" else "f4", dtype[name].shape) for name in names])
-    text = file.read().rstrip(b"\0 \t\r\n")
     try:
-        records = np.loadtxt(io.BytesIO(text), floats, comments=None, ndmin=1) if text else np.empty(0, floats)
+        records = np.empty(0, floats)
+        if file.read(_HEADER_BYTES).strip():  # NumPy warns of no rows, and is quicker on a path than on a file
+            path = Path(file.name).absolute()
+            records = np.loadtxt(path, floats, comments=None, skiprows=header_lines, ndmin=1, encoding="latin-1")
     except ValueError as error:
         raise ValueError(f"the points are damaged or cut short: {str(error).split(';')[0]}") from None
     if len(records) != count:
