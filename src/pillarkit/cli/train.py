@@ -54,7 +54,9 @@ def train(
     minutes: Annotated[float | None, _option(_LENGTH, "Fit the first stage into this time.")] = None,
     refine_steps: Annotated[int | None, _option(_LENGTH, "Of the second stage.", default="30% of the first's")] = None,
     refine_minutes: Annotated[float | None, _option(_LENGTH, "Fit the second stage into this time.")] = None,
-    batch_size: Annotated[int | None, _option(_LENGTH, "For each process.", default="the preset's")] = None,
+    batch_size: Annotated[
+        int | None, _option(_LENGTH, "Scans a step, in each process.", default="the preset's")
+    ] = None,
     rate: Annotated[
         float | None, _option(_LENGTH, "A factor on the learning rates.", default="1; 0.25 with --from")
     ] = None,

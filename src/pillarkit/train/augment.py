@@ -107,9 +107,8 @@ def crop_tiles(sample: Sample, centers: np.ndarray, side: float, ground_z: float
     return tiles
 
 
-def join_tiles(tiles: list[Sample], side: float) -> Sample:
-    """One square from x = y = 0 up, filled row by row. Side by side, crops see little of the network's padding."""
-    across = math.isqrt(len(tiles))
+def join_tiles(tiles: list[Sample], across: int, side: float) -> Sample:
+    """One scan from x = y = 0 up, filled row by row. Side by side, crops see little of the network's padding."""
     for number, tile in enumerate(tiles):
         for array in (tile.points, tile.boxes):
             array[:, 0] += (number % across + 0.5) * side

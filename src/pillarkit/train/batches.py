@@ -16,16 +16,19 @@ LEAST_POINTS = 4  # an object with fewer cannot be told from noise
 
 
 class Batches(torch.utils.data.Dataset):
-    """`canvas` is the model's description with the grid of one example."""
+    """Batches of `size` scans. `canvas` is the model's description with the grid of one example."""
 
     def __init__(self, plan: Plan, material: Material, size: int, seed: tuple[int, ...]) -> None:
-        self._material, self._preset, self._size, self._seed = material, plan.preset, size, seed
+        self._material, self._preset, self._seed = material, plan.preset, seed
+        # Crops of all the scans share one canvas, a row for each scan.
+        self._canvases, self._scans = (1, size) if self._preset.tiles else (size, 1)
         self.canvas = description = plan.model.description
         grid = description.grid
         self._side = augment.TILE_CELLS * grid.pillar_size[0]
         if self._preset.tiles:
-            side, limits = self._side * self._preset.tiles, grid.point_range
-            self.canvas = description.replace(grid=grid.replace(point_range=(0, 0, limits[2], side, side, limits[5])))
+            _, _, bottom, _, _, top = grid.point_range
+            limits = (0, 0, bottom, self._side * self._preset.tiles, self._side * size, top)
+            self.canvas = description.replace(grid=grid.replace(point_range=limits))
         columns, rows, _ = self.canvas.grid.cells().shape
         with torch.no_grad():
             canvas = torch.zeros(1, description.encoder.channels, rows, columns)
@@ -37,7 +40,7 @@ class Batches(torch.utils.data.Dataset):
     def __getitem__(self, step: int) -> Batch:
         rng = np.random.default_rng([*self._seed, step])
         rows, pillars = [], 0
-        for number in range(self._size):
+        for number in range(self._canvases):
             sample, background = self.example(rng)
             found = gather_pillars(sample.points, self.canvas, self._preset.max_pillars)
             seen = count_points(sample.points, sample.boxes) >= LEAST_POINTS
@@ -58,7 +61,7 @@ class Batches(torch.utils.data.Dataset):
         """Points and boxes on the canvas, and `Batch.background` for them."""
         material, across = self._material, self._preset.tiles
         tiles, backgrounds = [], []
-        for _ in range(across or 1):
+        for _ in range(self._scans):
             source = material.draw(rng)
             bank = None if source.simulated else material.bank
             sample, busy = augment.vary_scan(source.survey(), bank, rng, sector=across > 0, robust=self._preset.robust)
@@ -68,4 +71,4 @@ class Batches(torch.utils.data.Dataset):
             centers = augment.choose_centers(sample, busy, across, self._side, rng)
             tiles += augment.crop_tiles(sample, centers, self._side, material.ground_z, rng)
             backgrounds.append(source.background)
-        return augment.join_tiles(tiles, self._side), np.array(backgrounds)[:, None]
+        return augment.join_tiles(tiles, across, self._side), np.array(backgrounds)[:, None]

@@ -18,8 +18,8 @@ class Preset:
         aliases: The class that a label is taught as, if it is not a class itself.
         paper: Whether anchors, matching and losses are the paper's. Otherwise classes of like size share anchors,
             anchors are matched by distance from the centre, and scores learn the box's IoU.
-        tiles: If not 0, an example is a square of this many by this many crops, each turned at random, in place of
-            a whole scan. That wastes no time on empty ground, but needs an encoder without absolute x and y.
+        tiles: If not 0, this many crops of a scan, each turned at random, are used in place of the whole.
+            That wastes no time on empty ground, but needs an encoder without absolute x and y.
         robust: Whether to vary beams, height and tilt, reshape pasted objects, and add simulated objects and places.
         pasted: How many objects of each class to try to paste into a scan.
         passes: The default length of training, in passes over the scans.
@@ -65,7 +65,7 @@ PRESETS = {
         tiles=5,
         robust=True,
         pasted=13,
-        batch_size=1,
+        batch_size=5,
         passes=200,
         refine=True,
         max_pillars=2**30,

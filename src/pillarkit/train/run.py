@@ -64,7 +64,7 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
     with open_machine(options) as machine:
         reporter = reporter if reporter and machine.rank == 0 else Reporter()
         reporter.note(_summary(plan, labels, len(frames), len(held)))
-        scans = size * machine.processes * (preset.tiles or 1)
+        scans = size * machine.processes
         lengths = _lengths(options, max(preset.passes * len(frames) // scans, _LEAST_STEPS))
         (steps, _), refine_length = lengths
         longest = max(int((minutes or 0) * _STEPS_A_MINUTE) if count is None else count for count, minutes in lengths)

@@ -1,0 +1,130 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from pillarkit.io.labels import LidarLabels
+from pillarkit.model import BUNDLED_MODEL
+from pillarkit.train import Options, train
+from pillarkit.train.build import make_plan
+from pillarkit.train.dataset import open_dataset, weigh_by_drive
+from tests.evaluation.samples import CALIBRATION, CAR, DONT_CARE, FORKLIFT
+
+
+def write_kitti(folder, count):
+    for name in ("velodyne", "label_2", "calib"):
+        (folder / name).mkdir(parents=True)
+    for number in range(count):
+        points = np.random.default_rng(number).uniform((-30, -30, -2, 0), (30, 30, 0, 1), (4000, 4))
+        points.astype(np.float32).tofile(folder / "velodyne" / f"{number:06}.bin")
+        (folder / "label_2" / f"{number:06}.txt").write_text(f"{CAR}\n{DONT_CARE}\n")
+        (folder / "calib" / f"{number:06}.txt").write_text(CALIBRATION)
+    return folder
+
+
+def names(frames):
+    return [int(frame.name) for frame in frames]
+
+
+def labels_named(*given):
+    boxes = np.tile([9, 0, -1, 2.5, 1.2, 2, 0], (len(given), 1))
+    return LidarLabels(boxes, np.array(given), np.ones(len(given)))
+
+
+def test_kitti_frames_come_in_the_lidars_frame_and_the_cameras_view(tmp_path):
+    frames, held = open_dataset(write_kitti(tmp_path, 20), None)
+    assert (names(frames), names(held)) == (list(range(18)), [18, 19])
+    np.testing.assert_allclose(frames[0].labels.boxes, [[20.27, 0, -0.98, 4, 1.6, 1.5, 0]], atol=1e-2)
+    points = frames[0].read().points
+    assert len(points) > 300
+    assert (np.abs(points[:, 1]) < points[:, 0]).all()
+
+
+def test_the_split_comes_from_image_sets_or_folders(tmp_path):
+    write_kitti(tmp_path / "kitti" / "training", 4)
+    (tmp_path / "kitti" / "ImageSets").mkdir()
+    (tmp_path / "kitti" / "ImageSets" / "val.txt").write_bytes(b"\xef\xbb\xbf000001\r\n\r\n")
+    for folder in ("kitti", "kitti/training"):
+        assert list(map(names, open_dataset(tmp_path / folder, None))) == [[0, 2, 3], [1]]
+    (tmp_path / "kitti" / "ImageSets" / "train.txt").write_text("000000\n000009\n")
+    with pytest.raises(ValueError, match=r"train\.txt, line 2.*000009"):
+        open_dataset(tmp_path / "kitti", None)
+
+    write_kitti(tmp_path / "split" / "train", 3)
+    write_kitti(tmp_path / "split" / "val", 2)
+    assert list(map(len, open_dataset(tmp_path / "split", None))) == [3, 2]
+    with pytest.raises(ValueError, match="all of them are for validation"):
+        open_dataset(tmp_path / "split", tmp_path / "split" / "train")
+
+
+@pytest.mark.parametrize(
+    "line", ["1 2 3 4 5 6 Car", "1 2 3 4 five 6 0 Car", "1 2 3 4 0 6 0 Car", "1 2 nan 4 5 6 0 Car", "1,2,3,4,5,6,0,Car"]
+)
+def test_a_malformed_label_stops_the_run_before_it_starts(streets, tmp_path, line):
+    folder = shutil.copytree(streets, tmp_path / "data")
+    (folder / "labels" / "004.txt").write_text(f"{FORKLIFT}\n\n{line}\n")
+    with pytest.raises(ValueError, match=r"004\.txt, line 3"):
+        train(folder, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_missing_and_damaged_files_are_named(streets, tmp_path):
+    folder = shutil.copytree(streets, tmp_path / "data")
+    (folder / "points" / "001.npy").write_bytes(b"\x93NUMPY")
+    with pytest.raises(ValueError, match=r"001\.npy"):
+        train(folder, tmp_path / "run", Options(steps=1, simulate=False))
+    (folder / "labels" / "002.txt").unlink()
+    with pytest.raises(ValueError, match=r"002\.npy: expected its labels in .*002\.txt"):
+        open_dataset(folder, None)
+    with pytest.raises(ValueError, match="found no scans"):
+        open_dataset(folder / "labels", None)
+    with pytest.raises(ValueError, match="found nothing"):
+        open_dataset(tmp_path / "typo", None)
+
+
+def test_long_drives_weigh_less(tmp_path):
+    frames, table = open_dataset(write_kitti(tmp_path, 5), None)[0], tmp_path / "drives.tsv"
+    table.write_text("id\tdrive\n" + "".join(f"{number:06}\t{'ab'[number > 0]}\n" for number in range(5)))
+    weights = [frame.weight for frame in weigh_by_drive(frames, table)]
+    assert weights[1] < weights[0] < sum(weights[1:])
+    table.write_text("id,drive\n")
+    with pytest.raises(ValueError, match="tab-separated"):
+        weigh_by_drive(frames, table)
+
+
+def test_classes_follow_the_labels():
+    def classes(*given, **options):
+        return make_plan(labels_named(*given), Options(**options)).model.description.classes
+
+    assert classes("Car", "Van", "Misc") == ("Car", "Pedestrian", "Cyclist", "Truck")
+    assert classes("Car", "Tram", preset="standard") == ("Car", "Pedestrian", "Cyclist")
+    assert classes("forklift", "Forklift", "forklift", "Car") == ("Car", "forklift")
+    assert classes("Car", "Van", classes=["Van", "Car"]) == ("Van", "Car")
+    assert classes("cone", start_from=BUNDLED_MODEL) == ("cone",)
+    with pytest.raises(ValueError, match=r"among the labels' Car.*'Kar'"):
+        classes("Car", classes=["Kar"])
+    with pytest.raises(ValueError, match=r"expected labels of Cyclist.*found Car"):
+        classes("Car", classes=["Cyclist"])
+
+
+def test_vans_and_trucks_are_never_background():
+    plan = make_plan(labels_named("Car"), Options())
+    assert plan.labels_of(["Van", "Truck", "Tram", "car"]).tolist() == [0, 3, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"preset": "big"}, "preset must be one of"),
+        ({"preset": "standard", "start_from": "model.onnx"}, "not both"),
+        ({"steps": 0}, "steps must be at least 1"),
+        ({"minutes": float("nan")}, "minutes must be a positive"),
+        ({"classes": "Car"}, "classes must be a list"),
+        ({"unlabelled": "scans"}, "need a teacher"),
+        ({"device": "tpu"}, "device must be"),
+        ({"device": "cuda:99"}, "torch sees"),
+    ],
+)
+def test_bad_options_are_named(streets, tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        train(streets, tmp_path, Options(**options))
