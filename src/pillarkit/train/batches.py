@@ -31,7 +31,7 @@ class Batches(torch.utils.data.Dataset):
             self.canvas = description.replace(grid=grid.replace(point_range=limits))
         columns, rows, _ = self.canvas.grid.cells().shape
         with torch.no_grad():
-            canvas = torch.zeros(1, description.encoder.channels, rows, columns)
+            canvas = torch.zeros(0, description.encoder.channels, rows, columns)  # only its shape is wanted
             name = description.head.class_output
             shape = Network(plan.model.network)(canvas, [name])[name].shape
         self._cells, self._anchors = rows * columns, AnchorGrid(self.canvas, shape[2], shape[3])
