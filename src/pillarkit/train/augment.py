@@ -89,7 +89,8 @@ def crop_tiles(sample: Sample, centers: np.ndarray, side: float, ground_z: float
         angle, mirror = rng.uniform(-math.pi, math.pi), rng.random() < 0.5
         scale, stretch = rng.uniform(0.95, 1.05), rng.uniform(0.96, 1.04)
         cos, sin, flip = scale * math.cos(angle), scale * math.sin(angle), -1 if mirror else 1
-        tilt_x, tilt_y, rise = rng.normal(0, (0.015, 0.015, 0.25))
+        # The farther from the sensor, the more the ground may have risen or fallen.
+        tilt_x, tilt_y, rise = rng.normal(0, (0.018, 0.018, 0.18 + 0.011 * math.hypot(center_x, center_y)))
         matrix = np.eye(points.shape[1], dtype=np.float32)
         matrix[:3, :3] = [[cos, sin, tilt_x], [-flip * sin, flip * cos, tilt_y], [0, 0, scale * stretch]]
         shift = np.zeros(points.shape[1], np.float32)

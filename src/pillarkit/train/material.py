@@ -24,6 +24,7 @@ from pillarkit.train.teacher import stored_labels
 MAX_CACHED_POINTS = 60_000_000  # about 1.5 GB; scans beyond it are read again each time they are drawn
 MAX_CUTOUTS = 20_000  # of each class
 _SURE, _POSSIBLE, _MISSED = 0.5, 0.22, 0.42  # a teacher's scores: a label, no background, and an overlooked object
+_TALL = 1.15
 _MODEL_LABELLED_SHARE, _SIMULATED_SHARE = 0.33, 0.1
 _SIMULATED_PLACES, _SIMULATED_CUTOUTS = 80, 900
 
@@ -147,6 +148,9 @@ class Material:
             is_trusted = np.isin(found.names, trusted)
             labels = np.where(is_trusted & (found.scores >= _SURE), plan.labels_of(found.names), IGNORED)
             kept = found.scores >= np.where(is_trusted, _POSSIBLE, _MISSED)
+            # A teacher that knows only cars is unsure of vans and trucks, which must not become background.
+            usual = plan.sizes[plan.labels_of(found.names).clip(0), 2]
+            kept |= is_trusted & (found.boxes[:, 5] > _TALL * usual)
             load = partial(_survey, plan, options, frame, labels[kept], found.boxes[kept])
             sources.append(Source(load, 3 + float((labels >= 0).sum()), background))
         yield _MODEL_LABELLED_SHARE, sources

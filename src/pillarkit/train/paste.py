@@ -117,19 +117,28 @@ class Bank:
         cos, sin = np.cos(boxes[:, 6]), np.sin(boxes[:, 6])
         terms = [*scales.T, cos, sin, *boxes.T[:2], boxes[:, 2] - boxes[:, 5] / 2]
         terms += [density, rng.random(count), density * returns]
+        # As if something stood in front: a wall hides all below a height, and a corner all to one side of a ray.
+        hidden = rng.random((2, count)) < np.array([[0.15], [0.22]]) * self._reshape
+        bearings = np.arctan2(boxes[:, 1], boxes[:, 0])
+        aspects, sides = boxes[:, 6] - bearings, rng.choice((-1, 1), count)
+        breadths = boxes[:, 3] * np.abs(np.sin(aspects)) + boxes[:, 4] * np.abs(np.cos(aspects))
+        terms += [np.where(hidden[0], boxes[:, 5] * rng.uniform(0.2, 0.65, count), -np.inf)]
+        terms += [np.where(hidden[1], breadths * rng.uniform(-0.3, 0.2, count), -np.inf)]
+        terms += [sides * np.sin(aspects), sides * np.cos(aspects)]
         repeated = np.array(terms, np.float32).repeat([len(cutout.points) for cutout in cutouts], axis=1)
-        scale_x, scale_y, scale_z, cos, sin, x, y, floor, density, phase, chance = repeated
+        scale_x, scale_y, scale_z, cos, sin, x, y, floor, density, phase, chance = repeated[:-4]
+        wall, corner, side_x, side_y = repeated[-4:]
 
         points = np.concatenate([cutout.points for cutout in cutouts])
         along, across = points[:, 0] * scale_x, points[:, 1] * scale_y
+        seen = (points[:, 2] > wall) & (along * side_x + across * side_y > corner)
         points[:, 0], points[:, 1] = x + cos * along - sin * across, y + sin * along + cos * across
         points[:, 2] = floor + points[:, 2] * scale_z
         # Farther away, fewer beams meet it, and fewer points of each.
         beams = points[:, -1] * density + phase
         points[:, -1] = np.floor(beams)
-        return points.compress(
-            (beams - points[:, -1] < density) & (rng.random(len(points), np.float32) < chance), axis=0
-        )
+        seen &= (beams - points[:, -1] < density) & (rng.random(len(points), np.float32) < chance)
+        return points.compress(seen, axis=0)
 
 
 def _project(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

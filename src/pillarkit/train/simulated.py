@@ -19,7 +19,7 @@ _SENSORS = (
     (128, 1800, (-25.0, 15.0)),
 )
 # How many of each a scan is offered.
-_OFFERED = {"Car": 2.0, "Van": 0.8, "Truck": 1.0, "Pedestrian": 4.0, "Cyclist": 2.5}
+_OFFERED = {"Car": 2.0, "Van": 1.4, "Truck": 2.2, "Pedestrian": 4.0, "Cyclist": 2.5}
 _OFFERED_SCENERY = 4.0
 
 

@@ -111,6 +111,7 @@ def _match_by_iou(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> tup
 def _match_by_distance(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
     """Unlike IoU with upright anchors, this treats every heading alike."""
     radii = np.maximum(np.minimum(0.22 * np.sqrt(boxes[:, 3] * boxes[:, 4]), 1), 0.8 * grid.step.max())
-    owners, numbers, offsets = _pairs(grid, boxes, kinds, 1.5 * radii)
-    distances = np.abs(offsets) / radii[owners]
+    along = np.maximum(radii, 0.25 * (boxes[:, 3] - 3))  # the middle of a lorry is hard to tell from one end
+    owners, numbers, offsets = _pairs(grid, boxes, kinds, 1.5 * along)
+    distances = np.hypot(offsets.real / along[owners], offsets.imag / radii[owners])
     return owners, numbers, -distances, distances <= 1, distances <= 1.5
