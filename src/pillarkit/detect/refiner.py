@@ -23,6 +23,7 @@ class Refiner:
             raise ValueError(f"the second stage's network must have {OUTPUTS} outputs, got {self._chain.outputs}")
         wider = selection.replace(
             score_threshold=min(selection.score_threshold, refinement.proposal_threshold),
+            nms_threshold=max(selection.nms_threshold, refinement.proposal_overlap),
             max_boxes=max(selection.max_boxes, refinement.proposals),
         )
         self.proposer, self._final = Decoder(description.replace(selection=wider)), Decoder(description)

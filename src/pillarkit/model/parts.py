@@ -191,7 +191,8 @@ class Refinement(_Part):
         network: An ONNX model in base 64, from what `pillarkit.refine.regions.describe` gives to the corrections.
         cells: How a region is divided along, across and up.
         growth, margin: A region's sides are its box's times `growth`, plus `margin` in metres.
-        proposal_threshold, proposals: The first stage's least score, and how many of its boxes are corrected.
+        proposal_threshold, proposal_overlap, proposals: For the first stage, the score threshold, the NMS threshold
+            and the most boxes. Where `Selection` lets more through, it holds.
         score_weight: This stage's share in the geometric mean of the two scores.
     """
 
@@ -200,6 +201,7 @@ class Refinement(_Part):
     growth: Length = 1.15
     margin: tuple[Length, Length, Length] = (0.8, 0.8, 0.6)
     proposal_threshold: Fraction = 0.12
+    proposal_overlap: Fraction = 0.0
     proposals: Count = 200
     score_weight: Fraction = 0.5
 

@@ -24,7 +24,8 @@ from pillarkit.train.teacher import stored_labels
 MAX_CACHED_POINTS = 60_000_000  # about 1.5 GB; scans beyond it are read again each time they are drawn
 MAX_CUTOUTS = 20_000  # of each class
 _SURE, _POSSIBLE, _MISSED = 0.5, 0.22, 0.42  # a teacher's scores: a label, no background, and an overlooked object
-_TALL = 1.15
+_TALL = 1.15  # times the usual height
+_PLENTY = 800  # cutouts of a class
 _MODEL_LABELLED_SHARE, _SIMULATED_SHARE = 0.33, 0.1
 _SIMULATED_PLACES, _SIMULATED_CUTOUTS = 80, 900
 
@@ -54,34 +55,14 @@ class Material:
         self.ground_z = GROUND_Z if description.sensor.ground_z is None else description.sensor.ground_z
         sure = np.ones(len(description.classes), np.float32)
         if options.teacher is None:
-            pools = [
-                (
-                    1.0,
-                    [
-                        Source(partial(_survey, plan, options, f, plan.labels_of(f.labels.names)), f.weight, sure)
-                        for f in frames
-                    ],
-                )
-            ]
+            loads = [partial(_survey, plan, options, frame, plan.labels_of(frame.labels.names)) for frame in frames]
+            pools = [(1.0, [Source(load, frame.weight, sure) for load, frame in zip(loads, frames, strict=True)])]
         else:
             pools = list(self._taught(frames, Path(options.teacher), out, sure))
-
+        rng = np.random.default_rng(options.seed)
         # A brief run would spend longer on simulating than on learning.
-        effort, rng = min(steps / 3000, 1), np.random.default_rng(options.seed)
-        fields, groups = len(description.encoder.point_fields), []
-        simulated = {
-            name: label
-            for name, label in zip(ROAD_USERS, plan.labels_of(list(ROAD_USERS)).tolist(), strict=True)
-            if label >= 0
-        }
-        # Simulated scenery would be false background for a class such as poles.
-        if preset.robust and options.simulate and len(set(simulated.values())) == len(description.classes):
-            reporter.progress("Simulating", 0)
-            groups = simulated_cutouts(simulated, fields, round(effort * _SIMULATED_CUTOUTS) + 10, rng)
-            places = range(options.seed + 10**6, options.seed + 10**6 + round(effort * _SIMULATED_PLACES) + 2)
-            loads = (partial(simulated_survey, seed, simulated, fields, self.ground_z) for seed in places)
-            pools.append((_SIMULATED_SHARE, [Source(load, 1.0, sure, simulated=True) for load in loads]))
-            reporter.progress("Simulating", 1)
+        groups, places = self._simulated(min(steps / 3000, 1), rng)
+        pools.append((_SIMULATED_SHARE, [Source(load, 1.0, sure, simulated=True) for load in places]))
 
         self.sources = [source for _, sources in pools for source in sources]
         chances = np.concatenate(
@@ -89,12 +70,25 @@ class Material:
         )
         self._cumulative = np.cumsum(_shares(chances))
         real = self._read_all(chances, rng)
-        # A few objects pasted often would be learned by heart.
-        groups += [(cutouts, preset.pasted * (min(len(cutouts) / 800, 1) if groups else 1)) for cutouts in real]
+        # A few objects pasted often would be learned by heart, so simulated ones take their place if there are any.
+        groups += [(some, preset.pasted * (min(len(some) / _PLENTY, 1) if groups else 1)) for some in real]
         self.bank = Bank(groups, reshape=preset.robust)
 
     def draw(self, rng: np.random.Generator) -> Source:
         return self.sources[min(int(self._cumulative.searchsorted(rng.random())), len(self.sources) - 1)]
+
+    def _simulated(
+        self, effort: float, rng: np.random.Generator
+    ) -> tuple[list[tuple[list[Cutout], float]], list[Callable[[], Survey]]]:
+        """Groups of cutouts, and places. There are none for a class such as poles, which scenery would contradict."""
+        description, first = self._plan.model.description, self._options.seed + 10**6
+        labels = {name: label for name in ROAD_USERS if (label := self._plan.labels_of([name])[0]) >= 0}
+        if not (self._plan.preset.robust and self._options.simulate) or len({*labels.values()}) < len(self._plan.sizes):
+            return [], []
+        self._reporter.progress("Simulating", 0)
+        fields, seeds = len(description.encoder.point_fields), range(round(effort * _SIMULATED_PLACES) + 2)
+        groups = simulated_cutouts(labels, fields, round(effort * _SIMULATED_CUTOUTS) + 10, rng)
+        return groups, [partial(simulated_survey, first + seed, labels, fields, self.ground_z) for seed in seeds]
 
     def _read_all(self, chances: np.ndarray, rng: np.random.Generator) -> list[list[Cutout]]:
         cutouts: list[list[Cutout]] = [[] for _ in self._plan.sizes]

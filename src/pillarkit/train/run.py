@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from pillarkit._files import StrPath
 from pillarkit.detect.detector import Detector
@@ -19,7 +20,7 @@ from pillarkit.train.batches import Batches
 from pillarkit.train.build import Plan, make_plan
 from pillarkit.train.dataset import Frame, all_labels, open_dataset, weigh_by_drive
 from pillarkit.train.first_stage import FirstStage
-from pillarkit.train.loop import Stage, fit
+from pillarkit.train.loop import Stage, Trainable, fit
 from pillarkit.train.machine import open_machine
 from pillarkit.train.material import Material
 from pillarkit.train.options import Options, Reporter, optional_path
@@ -53,12 +54,7 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
     labels = all_labels(frames)
     plan = make_plan(labels, options)
     preset, size = plan.preset, options.batch_size or plan.preset.batch_size
-    refine = options.refine
-    if refine is None:
-        had_one = plan.model.description.refinement is not None or bool(options.refine_steps or options.refine_minutes)
-        refine = had_one or (plan.fresh and preset.refine)
-    if options.steps == 0 and not refine:
-        raise ValueError("with 0 steps only the second stage is trained, so ask for it with refine")
+    refine = _wants_second_stage(plan, options)
     out.mkdir(parents=True, exist_ok=True)
 
     with open_machine(options) as machine:
@@ -66,31 +62,36 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
         reporter.note(_summary(plan, labels, len(frames), len(held)))
         scans = size * machine.processes
         lengths = _lengths(options, max(preset.passes * len(frames) // scans, _LEAST_STEPS))
-        (steps, _), refine_length = lengths
         longest = max(int((minutes or 0) * _STEPS_A_MINUTE) if count is None else count for count, minutes in lengths)
         material = Material(plan, frames, options, out, reporter, longest)
-        publish = partial(_publish, plan, held, options, out, reporter)
-        settings, seed = _settings(plan, labels, options), (options.seed, machine.rank)
+        publish, settings = partial(_publish, plan, held, options, out, reporter), _settings(plan, labels, options)
 
-        model, batches = plan.model, Batches(plan, material, size, seed)
-        if steps != 0:
+        def run(name: str, module: Trainable, batches: Dataset, length: Length, fresh: bool) -> Model:
+            rate, path = options.rate or (1.0 if fresh else _FINE_TUNING_RATE), out / f"{name}-stage.pt"
+            stage = Stage(f"{name.title()} stage", module, batches, *length, rate, path, settings)
+            return fit(stage, machine, reporter, publish)
+
+        model, seed = plan.model, (options.seed, machine.rank)
+        batches = Batches(plan, material, size, seed)
+        if options.steps != 0:
             first = FirstStage(model, batches.canvas, fresh=plan.fresh, paper=preset.paper)
-            rate, path = options.rate or (1.0 if plan.fresh else _FINE_TUNING_RATE), out / "first-stage.pt"
-            model = fit(
-                Stage("First stage", first, batches, steps, options.minutes, rate, path, settings),
-                machine,
-                reporter,
-                publish,
-            )
+            model = run("first", first, batches, lengths[0], plan.fresh)
         if refine:
             earlier = plan.model.description.refinement
             refinement = earlier or new_refinement(len(plan.sizes), options.seed)
-            regions, second = RegionBatches(model, refinement, batches, seed), SecondStage(model, refinement)
-            rate, path = options.rate or (_FINE_TUNING_RATE if earlier else 1.0), out / "second-stage.pt"
-            model = fit(
-                Stage("Second stage", second, regions, *refine_length, rate, path, settings), machine, reporter, publish
-            )
+            regions = RegionBatches(model, refinement, batches, seed)
+            model = run("second", SecondStage(model, refinement), regions, lengths[1], earlier is None)
         return model
+
+
+def _wants_second_stage(plan: Plan, options: Options) -> bool:
+    refine = options.refine
+    if refine is None:
+        implied = plan.model.description.refinement or options.refine_steps or options.refine_minutes
+        refine = bool(implied) or (plan.fresh and plan.preset.refine)
+    if options.steps == 0 and not refine:
+        raise ValueError("with 0 steps only the second stage is trained, so ask for it with refine")
+    return refine
 
 
 def _lengths(options: Options, default_steps: int) -> tuple[Length, Length]:
@@ -116,11 +117,8 @@ def validate(plan: Plan, model: Model, frames: list[Frame], intensity_max: float
     taught = []
     for frame in frames:
         numbers = plan.labels_of(frame.labels.names)
-        taught.append(
-            replace(
-                frame.labels, names=np.where(numbers >= 0, np.take(classes, numbers, mode="clip"), frame.labels.names)
-            )
-        )
+        names = np.where(numbers >= 0, np.take(classes, numbers, mode="clip"), frame.labels.names)
+        taught.append(replace(frame.labels, names=names))
     return evaluate_frames(taught, found, classes=classes)
 
 
@@ -136,9 +134,8 @@ def _summary(plan: Plan, labels: LidarLabels, training: int, held: int) -> str:
     numbers, classes = plan.labels_of(labels.names), plan.model.description.classes
     counts = ", ".join(f"{(numbers == number).sum():,} {name}" for number, name in enumerate(classes))
     rest = ", ".join(np.unique(labels.names[numbers < 0]).tolist())
-    return (
-        f"Training on {training:,} scans with {counts}; validating on {held:,}." + bool(rest) * f" Not taught: {rest}."
-    )
+    summary = f"Training on {training:,} scans with {counts}; validating on {held:,}."
+    return f"{summary} Not taught: {rest}." if rest else summary
 
 
 def _settings(plan: Plan, labels: LidarLabels, options: Options) -> dict[str, Any]:

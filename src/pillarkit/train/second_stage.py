@@ -9,18 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pillarkit import ops
+from pillarkit.detect.detections import Detections
 from pillarkit.detect.detector import Detector
 from pillarkit.detect.sensor import Sensor
 from pillarkit.model import Model, Refinement
-from pillarkit.refine.regions import (
-    FLIP,
-    OUTPUTS,
-    SCORE,
-    apply_corrections,
-    describe,
-    encode_corrections,
-    input_channels,
-)
+from pillarkit.refine import regions
 from pillarkit.torch.network import Network
 from pillarkit.train.batches import LEAST_POINTS, Batches
 from pillarkit.train.graphs import refinement_network
@@ -29,8 +22,11 @@ from pillarkit.train.sample import IGNORED, count_points
 from pillarkit.train.targets import VEHICLE_LENGTH
 
 REGIONS = 256  # in a batch
-_PROPOSAL_THRESHOLD = 0.08
 _NEAR = 0.2  # the IoU from which a proposal learns its object's box
+_TRUCK_LENGTH = 6.0
+# The IoU that earns a score of a half: for people, for cars, and for trucks, whose length is often a guess.
+_FAIR_FITS = np.array([0.42, 0.57, 0.3])
+_LEAST_SCORE = 0.1  # of a poor box on an object
 _JITTER = np.array([0.05, 0.06, 0.04, 0.06, 0.04, 0.04, 0.05])  # of the box's sides, and radians
 
 
@@ -44,8 +40,11 @@ class Regions(NamedTuple):
 
 
 def new_refinement(classes: int, seed: int) -> Refinement:
-    blank = Refinement(network="")
-    return blank.with_graph(refinement_network(input_channels(blank, classes), blank.cells[:2], OUTPUTS, seed))
+    # A sparse car often has two likely boxes, one across the other. The overlap lets this stage choose between them.
+    blank = Refinement(network="", proposal_threshold=0.18, proposal_overlap=0.35)
+    return blank.with_graph(
+        refinement_network(regions.input_channels(blank, classes), blank.cells[:2], regions.OUTPUTS, seed)
+    )
 
 
 class RegionBatches(torch.utils.data.Dataset):
@@ -58,7 +57,8 @@ class RegionBatches(torch.utils.data.Dataset):
         self._detector = Detector(
             Model(model.network, description),
             threads=1,
-            score_threshold=_PROPOSAL_THRESHOLD,
+            score_threshold=0.6 * refinement.proposal_threshold,
+            nms_threshold=max(refinement.proposal_overlap, description.selection.nms_threshold),
             sensor=Sensor(height=None if ground is None else -ground, intensity_max=description.sensor.intensity_max),
         )
 
@@ -73,30 +73,35 @@ class RegionBatches(torch.utils.data.Dataset):
         truth = np.concatenate([sample.boxes[objects], [[1e3, 1e3, 0, 1, 1, 1, 0]]]).astype(np.float32)
         true_labels = np.append(sample.labels[objects], 0)
 
-        overlaps = ops.iou_bev(found.boxes, truth)
-        usable = (overlaps.max(axis=1) >= _NEAR) | ~ops.iou_bev(found.boxes, sample.boxes[vague]).any(axis=1)
-        missed = overlaps.max(axis=0, initial=0) < _NEAR
-        boxes = np.concatenate([found.boxes[usable], truth[missed]])
-        labels = np.concatenate([found.labels[usable], true_labels[missed]])
-        chances = np.concatenate([0.3 + found.scores[usable], np.full(missed.sum() - 1, 0.3), [1e-6]])
-        picks = np.searchsorted(np.cumsum(chances / chances.sum()), (np.arange(REGIONS) + rng.random()) / REGIONS)
-        picks = picks.clip(max=len(boxes) - 1)
-        is_first = (np.diff(picks, prepend=-1) > 0) & (picks < usable.sum())
-        proposals, labels = (
-            _disturb(boxes[picks], np.where(is_first, 0.2, rng.uniform(0.3, 1.5, REGIONS)), rng),
-            labels[picks],
-        )
+        proposals, labels = _choose_proposals(found, truth, true_labels, sample.boxes[vague], rng)
 
         overlaps = ops.iou_bev(proposals, truth)
         best, near = overlaps.argmax(axis=1), overlaps.max(axis=1) >= _NEAR
         limits = np.array(self._examples.canvas.grid.point_range)
         rows = ((proposals[:, 1] - limits[1]) / (limits[4] - limits[1]) * len(background)).astype(int)
         weights = np.where(near, 1, background[rows.clip(0, len(background) - 1), 0, labels]).astype(np.float32)
-        maps = describe(self._refinement, points, proposals, labels, background.shape[2])
+        maps = regions.describe(self._refinement, points, proposals, labels, background.shape[2])
         boxes = np.where(near[:, None], truth[best], proposals)
-        return Regions(
-            *map(torch.from_numpy, (maps, proposals, boxes, near, near & (true_labels[best] == labels), weights))
-        )
+        # To call a truck a car is far better than to drop it.
+        vehicles = np.minimum(boxes[:, 3], proposals[:, 3]) > VEHICLE_LENGTH
+        right_class = near & ((true_labels[best] == labels) | (vehicles & (boxes[:, 3] > _TRUCK_LENGTH)))
+        return Regions(*map(torch.from_numpy, (maps, proposals, boxes, near, right_class, weights)))
+
+
+def _choose_proposals(
+    found: Detections, truth: np.ndarray, true_labels: np.ndarray, vague: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """`REGIONS` boxes and their labels: what was found, likelier ones more often, and the objects that were missed."""
+    overlaps = ops.iou_bev(found.boxes, truth)
+    usable = (overlaps.max(axis=1) >= _NEAR) | ~ops.iou_bev(found.boxes, vague).any(axis=1)
+    missed = overlaps.max(axis=0, initial=0) < _NEAR
+    boxes = np.concatenate([found.boxes[usable], truth[missed]])
+    labels = np.concatenate([found.labels[usable], true_labels[missed]])
+    chances = np.concatenate([0.1 + found.scores[usable], np.full(missed.sum() - 1, 0.3), [1e-6]])
+    picks = np.searchsorted(np.cumsum(chances / chances.sum()), (np.arange(REGIONS) + rng.random()) / REGIONS)
+    picks = picks.clip(max=len(boxes) - 1)
+    is_first = (np.diff(picks, prepend=-1) > 0) & (picks < usable.sum())
+    return _disturb(boxes[picks], np.where(is_first, 0.3, rng.uniform(0.3, 1.4, REGIONS)), rng), labels[picks]
 
 
 def _disturb(boxes: np.ndarray, strengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -126,19 +131,25 @@ class SecondStage(Trainable):
             (outputs,) = self.network(batch.maps.permute(0, 3, 1, 2)).values()
         outputs = outputs.flatten(1).float()
         proposals, boxes = batch.proposals.cpu().numpy(), batch.boxes.cpu().numpy()
-        terms, flips = (torch.from_numpy(a).to(outputs) for a in encode_corrections(self._refinement, proposals, boxes))
+        terms, flips = (
+            torch.from_numpy(a).to(outputs) for a in regions.encode_corrections(self._refinement, proposals, boxes)
+        )
         # The score learns how well the corrected box fits, on a scale that suits the IoU asked of its size.
-        corrected = apply_corrections(self._refinement, proposals, outputs.detach().cpu().numpy())
-        fit = 2 * ops.iou_3d(corrected, boxes, aligned=True) - np.where(boxes[:, 3] > VEHICLE_LENGTH, 0.65, 0.35)
-        quality = torch.from_numpy(fit.clip(0, 1)).to(outputs) * batch.right_class
+        corrected = regions.apply_corrections(self._refinement, proposals, outputs.detach().cpu().numpy())
+        fair = _FAIR_FITS[np.searchsorted([VEHICLE_LENGTH, _TRUCK_LENGTH], boxes[:, 3])]
+        fit = 0.5 + 2 * (ops.iou_3d(corrected, boxes, aligned=True) - fair)
+        quality = torch.from_numpy(fit.clip(_LEAST_SCORE, 1)).to(outputs) * batch.right_class
 
-        near = batch.near / batch.near.sum().clamp(min=1)
+        # A proposal that lies across its object is beyond correction.
+        across = (batch.boxes[:, 3] > VEHICLE_LENGTH) & ((batch.boxes[:, 6] - batch.proposals[:, 6]).cos().abs() < 0.75)
+        near = batch.near & ~across
+        shares = near / near.sum().clamp(min=1)
         errors = functional.smooth_l1_loss(outputs[:, :7], terms, reduction="none", beta=0.1)
         # A pedestrian's heading is a guess, whose error must not drown the rest.
         elongation = (batch.boxes[:, 3] / batch.boxes[:, 4] - 1).clamp(0.1, 1)
         cross_entropy = functional.binary_cross_entropy_with_logits
         return {
-            "score": 4 * cross_entropy(outputs[:, SCORE], quality, batch.weights),
-            "box": 0.5 * (errors[:, :6].sum(1) + elongation * errors[:, 6]) @ near,
-            "direction": 0.4 * cross_entropy(outputs[:, FLIP], flips, near, reduction="sum"),
+            "score": 4 * cross_entropy(outputs[:, regions.SCORE], quality, batch.weights),
+            "box": 0.5 * (errors[:, :6].sum(1) + elongation * errors[:, 6]) @ shares,
+            "direction": 0.4 * cross_entropy(outputs[:, regions.FLIP], flips, shares, reduction="sum"),
         }
