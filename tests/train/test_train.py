@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -11,11 +12,17 @@ import pytest
 import torch
 
 import pillarkit as pk
+from pillarkit.cli.train_progress import ConsoleReporter
 from pillarkit.model import BUNDLED_MODEL, Model
 from pillarkit.train import Options, loop, train
+from pillarkit.train.batches import Batches
+from pillarkit.train.build import make_plan
 from pillarkit.train.checkpoint import load_checkpoint, save_checkpoint
+from pillarkit.train.dataset import all_labels, open_dataset
 from pillarkit.train.first_stage import Batch, FirstStage, decode_boxes
+from pillarkit.train.material import Material
 from pillarkit.train.pillars import gather_pillars
+from pillarkit.train.second_stage import RegionBatches, new_refinement
 from pillarkit.train.targets import AnchorGrid
 from tests import networks
 from tests.train.conftest import NEAR, Recorder, write_dataset
@@ -31,27 +38,17 @@ def learned(streets, tmp_path_factory):
     """A run from nothing on six small streets, scored on a copy of them."""
     root, recorder = tmp_path_factory.mktemp("learned"), Recorder()
     val = shutil.copytree(streets, root / "val")
-    options = BRIEF | {"refine": True, "steps": 500, "refine_steps": 100, "val": val}
+    options = BRIEF | {"refine": True, "batch_size": 2, "steps": 350, "refine_steps": 100, "val": val}
     train(streets, root / "run", Options(**options), recorder)
     return root / "run", recorder
 
 
 def test_training_learns_to_find_the_boxes(learned):
-    first, second = learned[1].reports[0], learned[1].reports[-1]
-    print(
-        [
-            (
-                r.ap("Car", "bev", overlap="loose"),
-                r.ap("Car", "bev"),
-                r.ap("Car", "3d"),
-                r.ap("Pedestrian", "bev", overlap="loose"),
-            )
-            for r in learned[1].reports
-        ]
-    )
-    assert second.ap("Car", "bev", overlap="loose") > 70
-    assert second.ap("Pedestrian", "bev", overlap="loose") > 40
-    assert first.mode == "lidar"
+    report = learned[1].reports[-1]
+    assert report.mode == "lidar"
+    for name in ("Car", "Pedestrian", "Cyclist"):
+        assert report.ap(name, "bev", overlap="loose") > 70
+    assert report.ap("Car", "bev") > 45
 
 
 def test_the_model_files_boxes_are_the_torch_networks(learned, scenes):
@@ -204,6 +201,16 @@ def test_a_teacher_labels_unlabelled_scans(streets, scenes, tmp_path):
     (path,) = tmp_path.glob("model-labels-*/unlabelled/a.txt")
     found, cars = np.loadtxt(path, usecols=range(7)), scenes[5].boxes[scenes[5].names == "Car"]
     assert (pk.ops.iou_bev(cars, found).max(axis=1) > 0.6).mean() > 0.6
+
+
+def test_batches_pickle_for_spawned_workers(streets, tmp_path):
+    frames, options = open_dataset(streets, None)[0], Options(simulate=False)
+    plan = make_plan(all_labels(frames), options)
+    with ConsoleReporter() as reporter:
+        batches = Batches(plan, Material(plan, frames, options, tmp_path, reporter, 1), 1, (0,))
+    regions = RegionBatches(plan.model, new_refinement(4, 0), batches, (0,))
+    for own in (batches, regions):
+        assert all(map(torch.equal, own[3], pickle.loads(pickle.dumps(own))[3]))
 
 
 def test_a_time_limit_ends_the_run(streets, tmp_path):

@@ -45,6 +45,12 @@ class Plan:
 
 def make_plan(labels: LidarLabels, options: Options) -> Plan:
     start = None if options.start_from is None else Model.load(options.start_from)
+    if (
+        start is not None
+        and options.steps != 0
+        and any(n.op_type == "DequantizeLinear" for n in start.network.graph.node)
+    ):
+        raise ValueError(f"{options.start_from}: this model is quantized; fine-tune the one that it was made from")
     preset = PRESETS[options.preset or "bundled"]
     if start is not None and start.description.encoder.features != preset.features:
         preset = PRESETS["standard"]

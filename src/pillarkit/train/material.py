@@ -25,7 +25,7 @@ MAX_CACHED_POINTS = 60_000_000  # about 1.5 GB; scans beyond it are read again e
 MAX_CUTOUTS = 20_000  # of each class
 _SURE, _POSSIBLE, _MISSED = 0.5, 0.22, 0.42  # a teacher's scores: a label, no background, and an overlooked object
 _TALL = 1.15  # times the usual height
-_PLENTY = 800  # cutouts of a class
+_PLENTY, _PLENTY_BESIDE_SIMULATED = 100, 800  # cutouts of a class
 _MODEL_LABELLED_SHARE, _SIMULATED_SHARE = 0.33, 0.1
 _SIMULATED_PLACES, _SIMULATED_CUTOUTS = 80, 900
 
@@ -70,9 +70,11 @@ class Material:
         )
         self._cumulative = np.cumsum(_shares(chances))
         real = self._read_all(chances, rng)
-        # A few objects pasted often would be learned by heart, so simulated ones take their place if there are any.
-        groups += [(some, preset.pasted * (min(len(some) / _PLENTY, 1) if groups else 1)) for some in real]
+        # A few objects pasted often would be learned by heart. Simulated ones, if there are any, can take their place.
+        plenty = _PLENTY_BESIDE_SIMULATED if groups else _PLENTY
+        groups += [(cutouts, preset.pasted * min(len(cutouts) / plenty, 1)) for cutouts in real]
         self.bank = Bank(groups, reshape=preset.robust)
+        self._reporter = Reporter()  # spawned workers get a pickle of this, and a terminal cannot be pickled
 
     def draw(self, rng: np.random.Generator) -> Source:
         return self.sources[min(int(self._cumulative.searchsorted(rng.random())), len(self.sources) - 1)]

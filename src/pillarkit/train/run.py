@@ -28,7 +28,7 @@ from pillarkit.train.second_stage import RegionBatches, SecondStage, new_refinem
 
 MODEL_NAME = "model.onnx"
 _LEAST_STEPS = 2000
-_STEPS_A_MINUTE = 500  # a guess, to size the simulated material of a run that is timed
+_STEPS_A_MINUTE = 500  # a guess, for runs that are timed
 _FINE_TUNING_RATE = 0.25
 _REFINE_SHARE = 0.3
 
@@ -62,12 +62,13 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
         reporter.note(_summary(plan, labels, len(frames), len(held)))
         scans = size * machine.processes
         lengths = _lengths(options, max(preset.passes * len(frames) // scans, _LEAST_STEPS))
-        longest = max(int((minutes or 0) * _STEPS_A_MINUTE) if count is None else count for count, minutes in lengths)
-        material = Material(plan, frames, options, out, reporter, longest)
+        material = Material(plan, frames, options, out, reporter, max(map(_likely_steps, lengths)))
         publish, settings = partial(_publish, plan, held, options, out, reporter), _settings(plan, labels, options)
 
         def run(name: str, module: Trainable, batches: Dataset, length: Length, fresh: bool) -> Model:
-            rate, path = options.rate or (1.0 if fresh else _FINE_TUNING_RATE), out / f"{name}-stage.pt"
+            # A short run from nothing gets much further with larger steps.
+            usual = min(max((8000 / _likely_steps(length)) ** 0.3, 1), 2.5) if fresh else _FINE_TUNING_RATE
+            rate, path = options.rate or usual, out / f"{name}-stage.pt"
             stage = Stage(f"{name.title()} stage", module, batches, *length, rate, path, settings)
             return fit(stage, machine, reporter, publish)
 
@@ -104,6 +105,10 @@ def _lengths(options: Options, default_steps: int) -> tuple[Length, Length]:
     if steps == 0:
         return (0, None), (None, minutes) if minutes else (default_steps, None)
     return (steps, minutes), (steps and math.ceil(steps * _REFINE_SHARE), minutes and minutes * _REFINE_SHARE)
+
+
+def _likely_steps(length: Length) -> int:
+    return length[0] or math.ceil((length[1] or 0) * _STEPS_A_MINUTE)
 
 
 def validate(plan: Plan, model: Model, frames: list[Frame], intensity_max: float | None = None) -> Report:
