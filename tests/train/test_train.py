@@ -14,6 +14,7 @@ import torch
 import pillarkit as pk
 from pillarkit.cli.train_progress import ConsoleReporter
 from pillarkit.model import BUNDLED_MODEL, Model
+from pillarkit.torch.network import Network
 from pillarkit.train import Options, loop, train
 from pillarkit.train.batches import Batches
 from pillarkit.train.build import make_plan
@@ -181,16 +182,32 @@ def test_fine_tuning_keeps_what_the_model_knew(streets, scenes, tmp_path):
     assert (pk.ops.iou_bev(before.boxes, after.boxes).max(axis=1) > 0.5).mean() > 0.8
 
 
+def test_fine_tuning_is_as_gentle_with_large_activations(scenes, tmp_path):
+    """Networks that were once int8 have no norms, and values in the hundreds."""
+    net = networks.Network(16)
+    hidden = net.relu(net.conv("canvas", 16, stride=2, gain=100))
+    for name, channels, bias in (("cls", 6, -3), ("box", 14, 0), ("dir", 4, 0)):
+        net.conv(hidden, channels, 1, gain=0.001, bias=bias, output=name)
+    net.model().save(tmp_path / "start.onnx")
+    folder = write_dataset(tmp_path / "data", scenes[:2])
+    train(folder, tmp_path, Options(start_from=tmp_path / "start.onnx", steps=10, batch_size=1, workers=0))
+    before, after = (
+        Network(Model.load(tmp_path / name).network).output_weights() for name in ("start.onnx", "model.onnx")
+    )
+    for old, new in zip(before, after, strict=True):
+        assert 0 < (new - old).norm() < 0.1 * old.norm()
+
+
 def test_any_model_is_fine_tuned_to_any_classes(scenes, tmp_path):
     networks.pointpillars().model().save(tmp_path / "start.onnx")
     folder = write_dataset(tmp_path / "data", scenes[:2], {"Car": "pallet", "Van": "pallet", "Cyclist": "forklift"})
     options, recorder = {"start_from": tmp_path / "start.onnx", "classes": ["pallet", "forklift"]}, Recorder()
-    model = train(folder, tmp_path, Options(**options, steps=40, batch_size=2, rate=1, workers=0), recorder)
+    model = train(folder, tmp_path, Options(**options, steps=160, batch_size=1, rate=2, workers=0), recorder)
     assert pk.Detector(model).classes == ("pallet", "forklift")
     assert model.description.grid.point_range[0] == -28  # the labels go all round
     assert "Not taught: Pedestrian" in recorder.notes[0]
     losses = [sum(entry[2].values()) for entry in recorder.steps]
-    assert np.mean(losses[-8:]) < 0.8 * np.mean(losses[:8])
+    assert np.mean(losses[-30:]) < 0.8 * np.mean(losses[:30])
 
 
 def test_a_teacher_labels_unlabelled_scans(streets, scenes, tmp_path):

@@ -59,7 +59,7 @@ def train(
     ] = None,
     rate: Annotated[
         float | None,
-        _option(_LENGTH, "A factor on the learning rates.", default="1 to 2.5 by length; 0.25 with --from"),
+        _option(_LENGTH, "A factor on the learning rates.", default="1 to 2.5; less with --from"),
     ] = None,
     seed: Annotated[int, _option(_LENGTH, "For weights and augmentation.", default=True)] = 0,
     device: Annotated[str, _option(_MACHINE, "auto, cpu, cuda or cuda:N.", default=True)] = "auto",

@@ -114,6 +114,14 @@ class Network(nn.Module):
         }
         return [getattr(self, self._attributes[name]) for name in names]
 
+    def output_weights(self) -> dict[Tensor, str]:
+        """The kernels of the convolutions that make an output, each with the name of its input."""
+        return {
+            getattr(self, self._attributes[inputs[1]]): inputs[0]
+            for kind, inputs, output, _ in self._nodes
+            if kind in ("Conv", "ConvTranspose") and output in self.outputs and inputs[1] in self._attributes
+        }
+
     def to_onnx(self) -> onnx.ModelProto:
         """The graph that this was made from, with the present weights."""
         network = onnx.load_model_from_string(self._source)

@@ -38,6 +38,7 @@ class Plan:
     preset: Preset
     sizes: np.ndarray
     fresh: bool
+    new_head: bool
 
     def labels_of(self, names: Sequence[str] | np.ndarray) -> np.ndarray:
         return _labels_of(names, self.model.description.classes, self.preset.aliases)
@@ -82,7 +83,9 @@ def make_plan(labels: LidarLabels, options: Options) -> Plan:
         model = model.with_range(options.point_range)
     elif low_x >= 0 and np.mean(labels.boxes[:, 0] < -2) > 0.1:  # the labels go all round, so the range must
         model = model.with_range((-high_x, low_y, high_x, high_y))
-    return Plan(model, preset, sizes, fresh=start is None)
+    return Plan(
+        model, preset, sizes, fresh=start is None, new_head=start is None or classes != start.description.classes
+    )
 
 
 def _choose_classes(labels: LidarLabels, asked: Sequence[str] | None, usual: tuple[str, ...]) -> tuple[str, ...]:

@@ -40,13 +40,24 @@ class FirstStage(Trainable):
 
     def __init__(self, model: Model, canvas: Description, *, fresh: bool, paper: bool) -> None:
         super().__init__()
-        self._description, self._paper = model.description, paper
+        self._description, self._fresh, self._paper = model.description, fresh, paper
         self._columns, self._rows, _ = canvas.grid.cells().shape
         self.encoder = TrainableEncoder(model.description.encoder, fresh)
         self.network = Network(model.network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def hidden_weights(self) -> list[nn.Parameter]:
         return self.network.hidden_weights()
+
+    @torch.no_grad()
+    def input_scales(self, batch: Batch) -> dict[Tensor, float]:
+        """A model from a file has no norm before its encoder, and may have none before its heads."""
+        if self._fresh:
+            return {}
+        heads = self.network.output_weights()
+        maps = self.network(self.canvas(batch, torch.float32), list(heads.values()))
+        inputs = {weight: _as_rows(maps[name]) for weight, name in heads.items()}
+        inputs[self.encoder.weights[0]] = functional.pad(batch.features, (0, 0, 0, 1))  # never empty
+        return {weight: float(rows.square().mean(0).max().sqrt()) for weight, rows in inputs.items()}
 
     def export(self) -> Model:
         description = self._description.replace(encoder=self.encoder.export(), refinement=None)

@@ -29,6 +29,10 @@ class Trainable(nn.Module):
     def hidden_weights(self) -> list[nn.Parameter]:
         raise NotImplementedError
 
+    def input_scales(self, batch: Any) -> dict[torch.Tensor, float]:
+        """For the `Optimizer`. What is not listed has inputs of about 1."""
+        return {}
+
     def export(self) -> Model:
         raise NotImplementedError
 
@@ -57,7 +61,10 @@ def fit(stage: Stage, machine: Machine, reporter: Reporter, publish: Callable[[s
     """
     module = stage.module.to(machine.device)
     average = copy.deepcopy(module).eval()
-    optimizer = Optimizer(module.train().parameters(), module.hidden_weights(), machine.dtype)
+    scales = module.eval().input_scales(_moved(stage.batches[0], machine))
+    # Every process must take the same steps.
+    scales = {value: machine.agree(scale) for value, scale in scales.items()}
+    optimizer = Optimizer(module.train().parameters(), module.hidden_weights(), scales, machine.dtype)
     parts: dict[str, Any] = {"module": module, "average": average, "optimizer": optimizer}
     step, seconds = 0, 0.0
     if state := load_checkpoint(stage.checkpoint, stage.settings):
@@ -81,7 +88,7 @@ def fit(stage: Stage, machine: Machine, reporter: Reporter, publish: Callable[[s
         pin_memory=machine.device.type == "cuda",
     )
     for batch in loader:
-        losses = module(batch._make(value.to(machine.device, non_blocking=True) for value in batch), machine.dtype)
+        losses = module(_moved(batch, machine), machine.dtype)
         module.zero_grad()
         torch.stack(list(losses.values())).sum().backward()
         machine.average([value.grad for value in learned if value.grad is not None])
@@ -105,3 +112,7 @@ def fit(stage: Stage, machine: Machine, reporter: Reporter, publish: Callable[[s
     if machine.rank == 0:
         publish(stage.name, step, model)
     return model
+
+
+def _moved(batch: Any, machine: Machine) -> Any:
+    return batch._make(value.to(machine.device, non_blocking=True) for value in batch)

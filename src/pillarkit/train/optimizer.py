@@ -1,6 +1,6 @@
 """Muon for the hidden layers and Adam for the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,18 +20,30 @@ def schedule(progress: float) -> float:
 class Optimizer:
     """Each hidden weight keeps its norm and turns by a set angle, along its orthogonalised momentum.
 
-    So one learning rate suits new networks and imported ones, whatever the scale of their weights.
+    So one learning rate suits new networks and imported ones, whatever the scale of their weights. Adam's steps have
+    a fixed size, so they are divided by `input_scales`: by parameter, how large the values are that it multiplies.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], hidden: list[nn.Parameter], dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        hidden: list[nn.Parameter],
+        input_scales: Mapping[Tensor, float],
+        dtype: torch.dtype,
+    ) -> None:
         self._hidden, self._dtype = hidden, dtype
         self._momenta = [torch.zeros_like(weight) for weight in hidden]
-        rest = [value for value in parameters if value.requires_grad and not any(value is other for other in hidden)]
-        self._adam = torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
+        apart = {*hidden, *input_scales}
+        groups: list[tuple[list[Tensor], float]]
+        groups = [([value for value in parameters if value.requires_grad and value not in apart], 1.0)]
+        groups += [([value], max(scale, 1.0)) for value, scale in input_scales.items()]
+        scaled = [{"params": values, "input_scale": scale} for values, scale in groups]
+        self._adam = torch.optim.AdamW(scaled, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
-        self._adam.param_groups[0]["lr"] = rate * _ADAM_RATE
+        for group in self._adam.param_groups:
+            group["lr"] = rate * _ADAM_RATE / group["input_scale"]
         self._adam.step()
         for weight, momentum in zip(self._hidden, self._momenta, strict=True):
             if weight.grad is not None:

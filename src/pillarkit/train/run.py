@@ -29,7 +29,7 @@ from pillarkit.train.second_stage import RegionBatches, SecondStage, new_refinem
 MODEL_NAME = "model.onnx"
 _LEAST_STEPS = 2000
 _STEPS_A_MINUTE = 500  # a guess, for runs that are timed
-_FINE_TUNING_RATE = 0.25
+_FINE_TUNING_RATE, _NEW_HEAD_RATE = 0.12, 0.5
 _REFINE_SHARE = 0.3
 
 Length = tuple[int | None, float | None]
@@ -67,7 +67,9 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
 
         def run(name: str, module: Trainable, batches: Dataset, length: Length, fresh: bool) -> Model:
             # A short run from nothing gets much further with larger steps.
-            usual = min(max((8000 / _likely_steps(length)) ** 0.3, 1), 2.5) if fresh else _FINE_TUNING_RATE
+            usual = min(max((8000 / _likely_steps(length)) ** 0.3, 1), 2.5)
+            if not fresh:
+                usual = _NEW_HEAD_RATE if plan.new_head else _FINE_TUNING_RATE
             rate, path = options.rate or usual, out / f"{name}-stage.pt"
             stage = Stage(f"{name.title()} stage", module, batches, *length, rate, path, settings)
             return fit(stage, machine, reporter, publish)
