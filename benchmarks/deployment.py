@@ -150,6 +150,7 @@ def stream(_):
         runtime = Replay(maps, FORMATS[name], NPU_SECONDS)
         detector = pk.Detector(model, backend=runtime, threads=1)
         alone, loop = _rate_ms(map(runtime.run, scans * 15)), _rate_ms(map(detector, scans * 15))
+        list(detector.stream(scans * 3))  # the first stream allocates its canvases
         streamed = _rate_ms(detector.stream(scans * 50))
         rows.append((f"12 ms off the CPU, {name}", alone, loop, streamed, f"{streamed / alone - 1:+.1%}"))
     detector, paths = pk.Detector(_load("unet")), sorted((KITTI / "val/velodyne").iterdir())[:24]

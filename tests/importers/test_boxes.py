@@ -126,7 +126,9 @@ class TestBareNetworks:
         with pytest.raises(ValueError, match=r"one output of 8 channels as the head's class_output.*a \[8\]"):
             import_model(network, config, encoder=tmp_path / "encoder.npz")
 
-        description = import_model(checkpoint, config).description.model_dump(mode="json")
+        description = import_model(checkpoint, config).description.model_dump(
+            mode="json", include={"classes", "grid", "head", "selection"}
+        )
         description["encoder"] = {"features": "openpcdet"}
         description["head"] |= {"class_output": "a", "direction_output": "c"}
         config.write_text(yaml.safe_dump(description))

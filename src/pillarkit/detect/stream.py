@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -68,8 +69,8 @@ class _Pipeline:
             self._closed = True
             self._room.release()
             self._queues[0].put(_END)
-            # The garbage collector may close a stream from any thread, even one of its own.
-            if threading.current_thread() not in (reader, *workers):
+            # The garbage collector may close a stream from any thread, even one of its own, or after all have gone.
+            if not sys.is_finalizing() and threading.current_thread() not in (reader, *workers):
                 for worker in workers:
                     worker.join()
                 reader.join(_SOURCE_PATIENCE)

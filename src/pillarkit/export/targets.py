@@ -67,7 +67,9 @@ def check_chip(target: str, chip: str | None) -> str:
     return chip or TARGETS[target].chip
 
 
-_OWN_RUNTIME = "give its runtime to pillarkit.Detector('model.onnx', backend=...)"
+_OWN_RUNTIME = (
+    "pillarkit.Detector('model.onnx', backend=runtime), where runtime.run(canvas) calls the converted network"
+)
 _OWN_QUANTIZER = "This toolchain quantizes model.onnx itself, so model-int8.onnx only shows what to expect."
 
 
@@ -143,7 +145,7 @@ def _tensorrt(job: Job) -> Recipe:
         convert=(f"trtexec --onnx={job.network} --saveEngine=model.engine --fp16{' --int8' * job.int8}",),
         run=f"pillarkit detect SCAN --model {job.network} --provider tensorrt "
         f"--backend-option trt_{'int8' if job.int8 else 'fp16'}_enable=True",
-        notes=("That is for TensorRT 8 to 10. From 11 on, types follow the file: leave out --fp16 and --int8.",),
+        notes=("With TensorRT 11 or later, types follow the file: leave --fp16 and --int8 out of the command.",),
     )
 
 
@@ -155,7 +157,7 @@ TARGETS = {
     "rknn": Target(recipe=_rknn, chip="rk3588"),
     "ascend": Target(recipe=_ascend, chip="Ascend310B1"),
     "qnn": Target(recipe=_qnn, raw_calibration=True, float_outputs=False),
-    "horizon": Target(recipe=_horizon, chip="bayes-e", only_int8=True, raw_calibration=True),
+    "horizon": Target(recipe=_horizon, chip="bayes-e", only_int8=True, raw_calibration=True, symmetric=True),
     "tensorrt": Target(recipe=_tensorrt, symmetric=True),
     "generic": Target(recipe=_generic, opset=None),
 }

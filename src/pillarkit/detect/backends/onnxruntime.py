@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from pillarkit.detect.backends.protocol import TensorFormat
 from pillarkit.model import Model
@@ -38,9 +38,10 @@ class OnnxRuntime:
 
     def __init__(self, library: Any, model: Model, provider: str, options: Mapping[str, object], threads: int) -> None:
         self._provider = _short(provider)
-        network, self.input_format = with_fixed_sides(model.network, model.description), TensorFormat()
-        if self._provider in _TAKE_CODES:
-            network, self.input_format = _with_quantized_input(network)
+        network = with_fixed_sides(model.network, model.description)
+        self.input_format = _native_format(network, self._provider)
+        if self.input_format.channels_last:
+            network = _taking_channels_last(network, self.input_format)
         self._input, self._outputs = network_input(network).name, model.description.head.outputs
         self._bound: dict[int, tuple[Any, list[np.ndarray]]] = {}
         settings = {key: str(value) for key, value in options.items()}
@@ -144,26 +145,32 @@ def _choose_device(devices: list[Any], wanted: str | None) -> Any:
     raise ValueError(f"{devices[0].ep_name} has no device of the type {wanted!r} here, only {', '.join(kinds)}")
 
 
-def _with_quantized_input(network: onnx.ModelProto) -> tuple[onnx.ModelProto, TensorFormat]:
+def _native_format(network: onnx.ModelProto, provider: str) -> TensorFormat:
     """If the network starts by quantizing its canvas, leave that to the scatter, which does it for pillars alone."""
-    source = network_input(network)
-    first, *others = (node for node in network.graph.node if source.name in node.input)
-    if others or first.op_type != "QuantizeLinear" or len(first.input) < 3:
-        return network, TensorFormat()
-    editor = GraphEditor(network)
-    scale, zero_point = (editor.constants.get(name) for name in first.input[1:])
-    if scale is None or zero_point is None or scale.size > 1 or zero_point.dtype.kind not in "iu":
-        return network, TensorFormat()
-    form = TensorFormat(channels_last=True, dtype=zero_point.dtype, scale=scale.item(), zero_point=zero_point.item())
-    # Providers turn this pair, with the quantizing that follows, into no work at all.
-    real, planes = editor.fresh_name("real"), editor.fresh_name("planes")
-    editor.nodes[editor.nodes.index(first)].input[0] = planes
-    editor.nodes[:0] = [
-        helper.make_node("DequantizeLinear", first.input, [real]),
-        helper.make_node("Transpose", [real], [planes], perm=[0, 3, 1, 2]),
-    ]
+    plain, source = TensorFormat(channels_last=provider == "qnn"), network_input(network).name
+    readers = [node for node in network.graph.node if source in node.input]
+    if provider not in _TAKE_CODES or [node.op_type for node in readers] != ["QuantizeLinear"]:
+        return plain
+    constants = {tensor.name: tensor for tensor in network.graph.initializer}
+    operands = [numpy_helper.to_array(constants[name]) for name in readers[0].input if name in constants]
+    if len(operands) != 2 or operands[0].size > 1 or operands[1].dtype.kind not in "iu":
+        return plain
+    scale, zero_point = operands
+    return TensorFormat(channels_last=True, dtype=zero_point.dtype, scale=scale.item(), zero_point=zero_point.item())
+
+
+def _taking_channels_last(network: onnx.ModelProto, form: TensorFormat) -> onnx.ModelProto:
+    """Put in front the nodes that restore the usual canvas. They cancel against those that the provider adds."""
+    editor, source = GraphEditor(network), network_input(network)
+    real, planes, first = source.name, editor.fresh_name("planes"), []
+    if form.scale is not None:
+        real, rounding = editor.fresh_name("real"), next(node for node in editor.nodes if source.name in node.input)
+        first.append(helper.make_node("DequantizeLinear", rounding.input, [real]))
+    for node in editor.nodes:
+        node.input[:] = [planes if name == source.name else name for name in node.input]
+    editor.nodes[:0] = [*first, helper.make_node("Transpose", [real], [planes], perm=[0, 3, 1, 2])]
     network = editor.finish()
     shape = form.shape(*(side.dim_value for side in source.type.tensor_type.shape.dim[1:]))
-    element = helper.np_dtype_to_tensor_dtype(zero_point.dtype)
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(form.dtype))
     network_input(network).CopyFrom(helper.make_tensor_value_info(source.name, element, shape))
-    return network, form
+    return network
