@@ -1,3 +1,4 @@
+import itertools
 import math
 import pickle
 import sys
@@ -12,10 +13,11 @@ import pytest
 from typer.testing import CliRunner
 
 import pillarkit as pk
+from pillarkit._cpu.scatter import write_channels_last
 from pillarkit.cli import app
 from pillarkit.detect import TensorFormat
-from pillarkit.detect.backends import rknn
-from pillarkit.detect.backends.dense import Canvas
+from pillarkit.detect.backends import kernels, rknn
+from pillarkit.detect.backends.dense import Canvas, compile_canvas_kernels
 from pillarkit.detect.backends.heads import DenseHeads
 from pillarkit.export import compare_boxes, export_model
 from tests.networks import pointpillars, scattered_points
@@ -87,6 +89,17 @@ def test_the_canvas_holds_each_scan_and_nothing_of_the_last(form):
         features = np.exp(rng.uniform(-20, 13, (count, 5))).astype(np.float32) * (rng.random((count, 5)) > 0.2)
         canvas.write(features, coords)
         np.testing.assert_array_equal(canvas.array, stored(pk.ops.scatter(features, coords, (7, 9))[None], form))
+
+
+def test_compiling_ahead_covers_every_format():
+    compile_canvas_kernels()
+    used = (kernels.quantize, kernels.to_halves, kernels.rewrite_planes, write_channels_last)
+    before = [len(kernel.signatures) for kernel in used]
+    for form, count in itertools.product(FORMATS, (0, 1, 5)):
+        canvas = Canvas(np.empty(form.shape(5, 7, 9), form.dtype), form)
+        for _ in range(2):
+            canvas.write(np.ones((count, 5), np.float32), np.zeros((count, 3), np.int32))
+    assert [len(kernel.signatures) for kernel in used] == before
 
 
 def test_halves_round_as_numpys_do():

@@ -1,6 +1,7 @@
 """The host's share of running a network on a runtime that takes the whole canvas."""
 
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -111,6 +112,16 @@ class _Session:
             yield heads
         finally:
             lease.end()
+
+
+def compile_canvas_kernels() -> None:
+    """Use the scatter once for every kind of canvas, so that the cache has whatever a runtime may ask for."""
+    kinds = ((np.float32, None), (np.float16, None), (np.uint8, 1.0), (np.uint16, 1.0))
+    for (dtype, scale), channels_last in itertools.product(kinds, (False, True)):
+        canvas = Canvas(
+            np.empty((1, 2, 2, 2), dtype), TensorFormat(channels_last=channels_last, dtype=dtype, scale=scale)
+        )
+        canvas.write(np.ones((2, 2), np.float32), np.zeros((2, 3), np.int32))
 
 
 class Canvas:
