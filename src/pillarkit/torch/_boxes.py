@@ -113,6 +113,7 @@ def _points_in_boxes_fake(points: Tensor, boxes: Tensor, flags: torch.dtype | No
 _overlaps = define(
     "iou(Tensor a, Tensor b, bool with_height, bool aligned, str metric) -> Tensor",
     cpu=_overlaps_cpu,
+    cuda=True,
     fake=_overlaps_fake,
     backward=_differentiate_overlaps,
     save=_save_overlaps,
@@ -127,10 +128,12 @@ _overlaps_backward = define(
 _nms = define(
     "nms(Tensor boxes, Tensor scores, float iou_threshold, Tensor? labels, int? max_boxes) -> Tensor",
     cpu=_nms_cpu,
+    cuda=True,
     fake=lambda boxes, *_: boxes.new_empty(unknown_size(), dtype=torch.int64),
 )
 _points_in_boxes = define(
     "points_in_boxes(Tensor points, Tensor boxes, ScalarType? flags, str origin, float margin) -> Tensor",
     cpu=_points_in_boxes_cpu,
+    cuda=True,
     fake=_points_in_boxes_fake,
 )

@@ -1,11 +1,12 @@
 """Registration of ``torch.ops.pillarkit``, and the choice of kernel by device.
 
-Every op has a CPU kernel and a default that is right on any other device. A faster kernel for one device
-overrides that default, and inherits the op's shape function and gradient:
-``torch.library.register_kernel("pillarkit::nms", "cuda", kernel)``.
+Every op has a CPU kernel and a default that is right on any other device, and most have one for CUDA. A faster kernel
+for another device overrides the default, and inherits the op's shape function and gradient:
+``torch.library.register_kernel("pillarkit::nms", "xpu", kernel)``.
 """
 
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pillarkit._triton import obstacle
+
 Kernel = Callable[..., Any]
 
 # Not `torch.library.custom_op`, whose first call spends seconds importing the compiler.
 _LIBRARY = torch.library.Library("pillarkit", "DEF")
+ON_CUDA: list[str] = []  # the ops that have a Triton kernel
 
 
 def define(
@@ -24,18 +28,37 @@ def define(
     *,
     cpu: Kernel,
     fake: Kernel,
+    cuda: bool = False,
     elsewhere: Kernel | None = None,
     backward: Kernel | None = None,
     save: Kernel | None = None,
 ) -> Kernel:
-    """Register an op. Without `elsewhere`, tensors on other devices make a round trip through the CPU kernel."""
+    """Register an op. With `cuda`, the module `_cuda` has a kernel of its name.
+
+    Without `elsewhere`, tensors on other devices make a round trip through the CPU kernel.
+    """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, _untraced(cpu), "CPU")
-    _LIBRARY.impl(name, _untraced(elsewhere or functools.partial(_through_cpu, cpu)), "CompositeExplicitAutograd")
+    default = elsewhere or functools.partial(_through_cpu, cpu)
+    _LIBRARY.impl(name, _untraced(default), "CompositeExplicitAutograd")
+    if cuda:
+        ON_CUDA.append(name)
+        _LIBRARY.impl(name, _untraced(lambda *args: (_cuda_kernel(name) or default)(*args)), "CUDA")
     torch.library.register_fake(f"pillarkit::{name}", fake, lib=_LIBRARY)
     if backward is not None:
         torch.library.register_autograd(f"pillarkit::{name}", backward, setup_context=save, lib=_LIBRARY)
     return getattr(torch.ops.pillarkit, name).default
+
+
+@functools.cache
+def _cuda_kernel(name: str) -> Kernel | None:
+    """Triton is imported on first use, so that work on the CPU never waits for it."""
+    if reason := obstacle():
+        logging.getLogger("pillarkit").warning("%s takes a slower path without the GPU kernels: %s.", name, reason)
+        return None
+    from pillarkit.torch import _cuda
+
+    return getattr(_cuda, name.lstrip("_"))
 
 
 def _untraced(kernel: Kernel) -> Kernel:

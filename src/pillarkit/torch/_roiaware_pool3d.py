@@ -35,7 +35,7 @@ def roiaware_pool3d(
     """`pillarkit.ops.roiaware_pool3d` on tensors: `pooled`, or ``(pooled, argmax, table)`` with `return_indices`.
 
     The result and the gradient have the type of `features`, which may also be bfloat16.
-    The gradient reaches `features` only, and is deterministic.
+    The gradient reaches `features` only. It is deterministic; on CUDA, under `torch.use_deterministic_algorithms`.
     """
     cells = check_options(fixed(out_size), fixed(max_pts_per_voxel), mode, origin, margin)
     check_pooling_inputs(rois, points, features)
@@ -100,6 +100,7 @@ def _indices_fake(rois: Tensor, points: Tensor, features: Tensor, out_size: list
 _pool = define(
     f"roiaware_pool3d({_ARGUMENTS}, bool keep_hits) -> (Tensor, Tensor)",
     cpu=_pool_cpu,
+    cuda=True,
     elsewhere=_pool_elsewhere,
     fake=_pool_fake,
     backward=_differentiate,
@@ -108,6 +109,7 @@ _pool = define(
 _backward = define(
     f"_roiaware_pool3d_backward(Tensor grad, Tensor hits, {_ARGUMENTS}) -> Tensor",
     cpu=_backward_cpu,
+    cuda=True,
     elsewhere=lambda grad, hits, *arguments: portable.backward(grad, *arguments),
     fake=lambda grad, hits, rois, points, features, *options: features.new_empty(features.shape),
     backward=refuse_second_derivative,
@@ -115,6 +117,7 @@ _backward = define(
 _indices = define(
     f"roiaware_pool3d_indices({_ARGUMENTS}) -> (Tensor, Tensor)",
     cpu=_indices_cpu,
+    cuda=True,
     elsewhere=portable.indices,
     fake=_indices_fake,
 )

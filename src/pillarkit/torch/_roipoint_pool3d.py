@@ -64,6 +64,7 @@ _sample = define(
     "roipoint_pool3d(Tensor rois, Tensor points, Tensor features, int num_points, str origin, float margin)"
     " -> (Tensor, Tensor)",
     cpu=_sample_cpu,
+    cuda=True,
     fake=_sample_fake,
     backward=_differentiate,
     save=_save,

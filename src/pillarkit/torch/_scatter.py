@@ -69,6 +69,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _scatter = define(
     "scatter(Tensor features, Tensor coords, int[] shape, bool channels_last) -> Tensor",
     cpu=_scatter_cpu,
+    cuda=True,
     elsewhere=_scatter_elsewhere,
     fake=_scatter_fake,
     backward=_differentiate,

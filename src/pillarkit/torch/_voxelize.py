@@ -84,6 +84,7 @@ _voxelize = define(
     "voxelize(Tensor points, float[] voxel_size, float[] point_range, int? max_points, int? max_voxels)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     cpu=_voxelize_cpu,
+    cuda=True,
     fake=_voxelize_fake,
     backward=lambda ctx, grad, *_: (_backward(grad, *ctx.saved_tensors), None, None, None, None),
     save=lambda ctx, inputs, output: ctx.save_for_backward(output[3]),

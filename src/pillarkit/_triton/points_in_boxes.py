@@ -1,0 +1,58 @@
+"""Box membership: each program tests its points against all boxes, a tile at a time."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from pillarkit._cpu.hits import Cells
+from pillarkit._triton.hits import place_in_box, read_box
+from pillarkit._triton.jit import block_range, blocks, double_bits, kernel, launch
+
+_POINTS, _BOXES = 128, 32
+
+
+@kernel
+def _mark(
+    out,
+    points,
+    boxes,
+    size: tl.int32,
+    count: tl.int32,
+    margin_bits: tl.int64,
+    COLUMNS: tl.constexpr,
+    FROM_BOTTOM: tl.constexpr,
+    ALL: tl.constexpr,
+    POINTS: tl.constexpr,
+    BOXES: tl.constexpr,
+):
+    point = block_range(POINTS)
+    real = point[:, None] < size
+    lowest = tl.zeros([POINTS, BOXES], tl.int32) + count
+    for first in range(0, count, BOXES):
+        index = first + tl.arange(0, BOXES)[None, :]
+        box, solid = read_box(boxes + index.to(tl.int64) * 7, index < count)
+        inside = place_in_box(box, points + point[:, None] * COLUMNS, real, margin_bits, FROM_BOTTOM)[0] & solid
+        if ALL:
+            tl.store(out + point[:, None] * count + index, inside.to(tl.int8), real & (index < count))
+        else:
+            lowest = tl.where(inside, tl.minimum(lowest, index), lowest)
+    if not ALL:
+        owner = tl.min(lowest, 1)
+        tl.store(out + point, tl.where(owner < count, owner, -1), point < size)
+
+
+def mark(points: Tensor, boxes: Tensor, cells: Cells, all_boxes: bool) -> Tensor:
+    """Each point's first box or -1; or bool [P, N]."""
+    size, count = len(points), len(boxes)
+    out = points.new_empty((size, count) if all_boxes else size, dtype=torch.int8 if all_boxes else torch.int32)
+    launch(
+        _mark,
+        (blocks(size, _POINTS),),
+        *(out, points, boxes, size, count, double_bits(cells.margin)),
+        COLUMNS=points.shape[1],
+        FROM_BOTTOM=cells.from_bottom,
+        ALL=all_boxes,
+        POINTS=_POINTS,
+        BOXES=_BOXES,
+    )
+    return out.view(torch.bool) if all_boxes else out
