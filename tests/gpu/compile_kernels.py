@@ -17,7 +17,10 @@ from triton.runtime.jit import JITFunction
 from pillarkit import _triton
 from pillarkit._triton.groups import Groups
 from pillarkit._triton.voxelize import fill_voxels
+from pillarkit.detect.backends.cuda.pipeline import Pipeline
+from pillarkit.model import Head, Selection
 from pillarkit.torch import _cuda
+from tests.networks import ANCHORS, pointpillars
 
 # The CPU's results need division that rounds correctly, and float32 that is not flushed to zero.
 INEXACT = re.compile(r"\bdiv\.(?:full|approx)\S*f32|\b(?:add|sub|mul|div|setp)\S*\.ftz\.f32")
@@ -41,6 +44,12 @@ def use_operators(dtype, channels, mode):
     _cuda.scatter(job[2], torch.zeros(5, 3, dtype=torch.int64 if other else torch.int32), [3, 4], other)
 
 
+def use_detector(dtype, per_class):
+    head = Head(anchors=ANCHORS, placement="centers", direction_output=None if per_class else "dir")
+    model = pointpillars().model(head=head, selection=Selection(per_class=per_class))
+    Pipeline(model, torch.device("cpu"), dtype, None, False)(torch.ones(1, 16, 4))
+
+
 def main():
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     triton.runtime.driver.set_active(
@@ -60,7 +69,9 @@ def main():
 
     JITFunction.run = compile_only
     use_operators(torch.float32, 16, "max")
+    use_detector(torch.float32, False)
     if "--every-type" in sys.argv:
+        use_detector(torch.float16, True)
         use_operators(torch.float32, 3, "avg")
         for dtype, channels in (torch.float16, 512), (torch.bfloat16, 1), (torch.float64, 83):
             for mode in "max", "avg":

@@ -5,6 +5,8 @@ stamped with an epoch, which a barrier or a new program advances. Two accesses t
 belong to one program and to different epochs. Otherwise both must be reads, or both atomic.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 from triton.runtime import interpreter
@@ -38,7 +40,7 @@ class Sanitizer:
         before(builder, "create_masked_store", lambda pointers, _, mask, *__: self._access(WRITE, pointers, mask))
         before(builder, "create_atomic_rmw", lambda _, pointers, __, mask, *___: self._access(ATOMIC, pointers, mask))
 
-        # The interpreter prepares the language again for each call of a helper, which is most of its time.
+        # The interpreter prepares the language again for each call of a helper.
         patch_language = interpreter._patch_lang
 
         def patch_once(function):
@@ -48,6 +50,9 @@ class Sanitizer:
             return None
 
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        # It also computes checks for overflow, which it then ignores.
+        options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+        monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
 
     def _start_launch(self, *arguments):
         self._buffers = [_Buffer(argument) for argument in arguments if torch.is_tensor(argument)]

@@ -40,7 +40,9 @@ CPU_ONLY = {
     peers: "",
 }
 # These take the interpreter from seconds to minutes, so without a GPU they count as slow.
-HEAVY = "rfc_random past_the_rfcs many_boxes never_share always_inside more_hits at_a_corner every_kitti of_spconv"
+HEAVY = (
+    "ties_and rfc_random past_the_rfcs many_boxes never_share always_inside more_hits at_a_corner every_kitti of_spconv"
+)
 HEAVY += " gradcheck opcheck compiles bfloat16_rounds many_pairs finite_boxes lattice recorded_pooling spconvs"
 
 
@@ -61,7 +63,10 @@ def cases(module):
         if not ON_GPU and (hasattr(test, "hypothesis") or any(word in name for word in HEAVY.split())):
             kept.append(pytest.mark.slow)
         for number, arguments in enumerate(combinations):
-            yield pytest.param(test, arguments, marks=kept, id=f"{module.__name__[6:]}-{name[5:]}-{number}")
+            twin = not ON_GPU and arguments.get("peer") == "openpcdet"  # mmcv's cases, with z at the centre
+            yield pytest.param(
+                test, arguments, marks=kept + [pytest.mark.slow] * twin, id=f"{module.__name__[6:]}-{name[5:]}-{number}"
+            )
 
 
 def as_tensor(value):
@@ -118,6 +123,10 @@ def gpu_ops(monkeypatch):
 def test_the_cpus_contract(test, arguments, request):
     if test.__module__.split(".")[1] in ("ops", "pillars"):
         request.getfixturevalue("gpu_ops")
+        arguments = {
+            name: getattr(ops, value.__name__) if inspect.isfunction(value) else value
+            for name, value in arguments.items()
+        }
     fixtures = {name: request.getfixturevalue(name) for name in inspect.signature(test).parameters.keys() - arguments}
     test(**arguments, **fixtures)
 
@@ -131,11 +140,13 @@ def test_the_cpus_contract(test, arguments, request):
         (pooling.test_matches_the_plain_algorithm, (3, 1, 100, 300, 2, 2, "max", "center", 0, np.float32)),
         (pooling.test_matches_the_plain_algorithm, (4, 1, 1, 0, 1, 2, "avg", "center", 0, np.float32)),
         heavy(pooling.test_matches_the_plain_algorithm, (5, 2, 777, 1, 17, 4, "avg", "center", 0, np.float32)),
+        (pooling.test_ties_and_values_that_are_not_finite, ("max", np.float16, 1, 300, 7)),
+        (pooling.test_ties_and_values_that_are_not_finite, ("avg", np.float32, 1, 300, 7)),
         (membership.test_matches_the_plain_test, (1, 300, 70, 10, "bottom", 0.7, np.float32)),
-        (nms.test_matches_the_greedy_loop, (1, 0.1, 5, 0.5, 3, -5e6)),
+        heavy(nms.test_matches_the_greedy_loop, (1, 0.1, 5, 0.5, 3, -5e6)),
         (voxelize.test_equals_the_reference, (1, 5, KITTI_SIZE, 3, 200)),
         (voxelize.test_equals_the_reference, (2, 3, (1.3, 0.7, 0.9), 40, None)),
     ],
 )
-def test_examples_of_the_property_tests(test, example):
-    test.hypothesis.inner_test(*example)
+def test_small_examples_of_the_slow_tests(test, example):
+    (test.hypothesis.inner_test if hasattr(test, "hypothesis") else test)(*example)

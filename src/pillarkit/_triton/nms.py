@@ -58,10 +58,10 @@ def _compare(
         for turn in range(tl.program_id(1), word + 1 + (survivors + _WORD - 1) // _WORD, LANES):
             own_chunk = turn <= word
             other = tl.where(own_chunk, begin + turn * _WORD, (turn - word - 1) * _WORD) + lane
-            real = other < tl.where(own_chunk, count, survivors)
-            rival = tl.load(order + other, real & own_chunk, 0)
-            rival += frame * size + tl.load(kept + frame * limit + other, real & (turn > word), 0)
-            wanted = real[None, :] & (other[None, :] < rank[:, None]) & (rank[:, None] < count)
+            fresh, settled = other < tl.where(own_chunk, count, 0), other < tl.where(own_chunk, 0, survivors)
+            rival = tl.load(order + other, fresh, 0)
+            rival += frame * size + tl.load(kept + frame * limit + other, settled, 0)
+            wanted = (fresh | settled)[None, :] & (other[None, :] < rank[:, None]) & (rank[:, None] < count)
             found = _suppressed(fields, labels, box[:, None], rival[None, :], wanted, fraction_bits)
             packed = tl.sum(found.to(tl.int32) << lane[None, :], 1)
             if own_chunk:

@@ -13,7 +13,7 @@ ModelFile = Annotated[
 Threads = Annotated[
     int | None, typer.Option(help="Threads for one scan.", show_default="every core", rich_help_panel=MODEL_PANEL)
 ]
-Backend = Annotated[str, typer.Option(help="auto, cpu, onnxruntime or rknn.", rich_help_panel=BACKEND_PANEL)]
+Backend = Annotated[str, typer.Option(help="auto, cpu, cuda, onnxruntime or rknn.", rich_help_panel=BACKEND_PANEL)]
 Provider = Annotated[
     str | None,
     typer.Option(
@@ -28,7 +28,7 @@ BackendOptions = Annotated[
     list[str] | None,
     typer.Option(
         "--backend-option",
-        help="For the provider or rknn; may repeat.",
+        help="For the provider, cuda or rknn; may repeat.",
         metavar="KEY=VALUE",
         rich_help_panel=BACKEND_PANEL,
     ),

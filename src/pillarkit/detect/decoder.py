@@ -9,7 +9,7 @@ from pillarkit.detect.backends.protocol import Heads
 from pillarkit.model import Description
 from pillarkit.ops import nms
 
-_LARGEST_LOG_SIZE = 20.0  # keeps a wild box finite
+LARGEST_LOG_SIZE = 20.0  # keeps a wild box finite
 
 
 class Boxes(NamedTuple):
@@ -71,7 +71,7 @@ class Decoder:
         )
         boxes[:, :2] = self._low + fractions * self._span + terms[:, :2] * np.hypot(boxes[:, 3:4], boxes[:, 4:5])
         boxes[:, 2] += terms[:, 2] * boxes[:, 5]
-        boxes[:, 3:6] *= np.exp(np.minimum(terms[:, 3:6], _LARGEST_LOG_SIZE))
+        boxes[:, 3:6] *= np.exp(np.minimum(terms[:, 3:6], LARGEST_LOG_SIZE))
         boxes[:, 6] += terms[:, 6]
         return boxes
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any
@@ -10,34 +11,38 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pillarkit._checks import check_fraction, check_int
-from pillarkit._cloud import Points
+from pillarkit._cloud import Cloud, Points
 from pillarkit._cpu.threads import MAX_THREADS, get_num_threads
+from pillarkit._cpu.voxelize import Dropped
 from pillarkit._files import StrPath
-from pillarkit.detect.backends import open_backend
+from pillarkit.detect.backends import open_backend, open_cuda
 from pillarkit.detect.backends.protocol import Runtime
 from pillarkit.detect.decoder import Boxes, Decoder
 from pillarkit.detect.detections import Detections
 from pillarkit.detect.encoder import PillarEncoder, Pillars
 from pillarkit.detect.refiner import Refiner
-from pillarkit.detect.sensor import Sensor, fit_scan
+from pillarkit.detect.sensor import FittedScan, Sensor, fit_scan
 from pillarkit.detect.stream import Steps, finish, stream
 from pillarkit.model import BUNDLED_MODEL, Model
 
 _STAGES = ("encode", "network", "decode", "nms")
+_GPU_BATCH = 8
 
 
 class Detector:
-    """Finds objects in LiDAR scans. One detector may be shared by threads, used after a fork, and pickled.
+    """Finds objects in LiDAR scans. One detector may be shared by threads, pickled, and used after a fork
+    unless it is on a GPU.
 
     Args:
         model: A model file or a `Model`. By default the bundled one.
         threads: For one scan. By default `get_num_threads()`. Results do not depend on it.
         backend: ``"cpu"`` is the sparse engine and ``"onnxruntime"`` runs the network densely. ``"auto"`` takes the
             first unless the graph has an operator that only the second runs. ``"rknn"`` runs `network` on a Rockchip
-            NPU. Any other `Runtime` may be given as an object.
+            NPU, and ``"cuda"`` runs everything on an NVIDIA GPU. Any other `Runtime` may be given as an object.
         provider: One of ONNX Runtime's, such as ``"cuda"`` or ``"openvino"``. One that is absent is an error.
         network: The ``.rknn`` file that was converted from this model.
-        backend_options: For the provider, or for the backend ``"rknn"``.
+        backend_options: For the provider, or for the backend ``"rknn"``. For ``"cuda"``: ``dtype`` (``"float32"`` or
+            ``"float16"``), ``device`` and ``graph``.
         point_range: Low x, y, z, high x, y, z, or without the z's, in place of the model's.
         score_threshold, nms_threshold, max_boxes: In place of the model's.
         max_pillars: Use only this many pillars, the first to appear. By default all are used.
@@ -88,7 +93,6 @@ class Detector:
             description = description.replace(selection=description.selection.replace(**selection))
             model = Model(model.network, description)
         self.model, self.classes = model, description.classes
-        self.backend, self._backend = open_backend(backend, model, provider, network, backend_options)
         self._choice = {
             "backend": backend,
             "provider": provider,
@@ -96,13 +100,18 @@ class Detector:
             "backend_options": backend_options,
         }
         self._encoder = PillarEncoder(description.encoder, description.grid, self._max_pillars)
-        refine = description.refinement is not None if refine is None else refine
-        self._refiner = Refiner(description) if refine else None
-        self._decoder = self._refiner.proposer if self._refiner else Decoder(description)
-        self._names = np.array(description.classes)
+        self._refine = description.refinement is not None if refine is None else bool(refine)
+        self._names, self._gpu = np.array(description.classes), None
+        if backend == "cuda":
+            self._gpu = open_cuda(model, provider, network, backend_options, self._max_pillars, self._refine)
+            self.backend = "cuda"
+        else:
+            self.backend, self._backend = open_backend(backend, model, provider, network, backend_options)
+            self._refiner = Refiner(description) if self._refine else None
+            self._decoder = self._refiner.proposer if self._refiner else Decoder(description)
+            self._decoder.suppress(Boxes(np.ones((2, 7), np.float32), np.ones(2, np.float32), np.zeros(2, np.intp)))
         # Load the kernels and try the network now, so that the first scan is as quick as the rest.
         self(np.empty((0, len(description.encoder.point_fields)), np.float32))
-        self._decoder.suppress(Boxes(np.ones((2, 7), np.float32), np.ones(2, np.float32), np.zeros(2, np.intp)))
 
     @property
     def threads(self) -> int:
@@ -118,6 +127,17 @@ class Detector:
             origin: Where the sensor was, if not at (0, 0, 0). For float64 map coordinates it is estimated if not given.
         """
         return finish(self._steps(points, origin))
+
+    def batch(self, scans: Iterable[Points], *, origin: ArrayLike | None = None) -> list[Detections]:
+        """The `Detections` of each scan. The backend ``"cuda"`` runs up to eight at once, and the others in turn."""
+        if isinstance(scans, str | Cloud) or getattr(scans, "ndim", 3) < 3:
+            raise TypeError(f"scans must be an iterable of scans, got a single {type(scans).__name__}")
+        if self._gpu is None:
+            return [self(scan, origin=origin) for scan in scans]
+        found, remaining = [], iter(scans)
+        while fitted := [self._fit(scan, origin) for scan in itertools.islice(remaining, _GPU_BATCH)]:
+            found += self._on_gpu(fitted)
+        return found
 
     def stream(
         self,
@@ -143,6 +163,11 @@ class Detector:
         return stream(scans, start, pauses=pauses, ahead=check_int("ahead", ahead, 1), keep_going=keep_going)
 
     def _steps(self, points: Points, origin: ArrayLike | None) -> Steps:
+        if self._gpu:
+            fitted = self._fit(points, origin)
+            yield
+            yield
+            return self._on_gpu([fitted])[0]
         threads, timings = self.threads, dict.fromkeys(_STAGES, 0.0)
         with _Stopwatch(timings, "encode"):
             scan = fit_scan(points, self.model.description, self.sensor, origin)
@@ -160,6 +185,27 @@ class Detector:
         if self._refiner:
             with _Stopwatch(timings, "refine"):
                 found = self._refiner(scan.points, found, threads, any_invalid=pillars.dropped.invalid > 0)
+        return self._report(scan, found, len(pillars.coords), pillars.dropped, timings)
+
+    def _fit(self, points: Any, origin: ArrayLike | None) -> tuple[FittedScan, dict[str, float]]:
+        timings = dict.fromkeys(_STAGES, 0.0)
+        with _Stopwatch(timings, "encode"):
+            points = self._gpu.on_host(points) if self._gpu else points
+            return fit_scan(points, self.model.description, self.sensor, origin), timings
+
+    def _on_gpu(self, fitted: list[tuple[FittedScan, dict[str, float]]]) -> list[Detections]:
+        """The GPU's stages are one graph, so all their time counts for the network, in equal shares."""
+        assert self._gpu
+        start = time.perf_counter()
+        results = self._gpu([scan.points for scan, _ in fitted])
+        share = {"network": (time.perf_counter() - start) * 1e3 / len(fitted)}
+        return [
+            self._report(scan, *result, times | share) for (scan, times), result in zip(fitted, results, strict=True)
+        ]
+
+    def _report(
+        self, scan: FittedScan, found: Boxes, pillars: int, dropped: Dropped, timings: dict[str, float]
+    ) -> Detections:
         boxes, scores, labels = found
         return Detections(
             boxes=scan.own_boxes(boxes),
@@ -168,9 +214,9 @@ class Detector:
             labels=labels,
             timings=timings | {"total": sum(timings.values())},
             points=len(scan.points),
-            pillars=len(pillars.coords),
-            dropped=pillars.dropped,
-            notes=scan.explain(pillars.dropped),
+            pillars=pillars,
+            dropped=dropped,
+            notes=scan.explain(dropped),
             name=scan.cloud.name,
             time=scan.cloud.time,
             time_ns=scan.cloud.time_ns,
@@ -180,7 +226,7 @@ class Detector:
 
     def encode(self, points: Points, *, origin: ArrayLike | None = None) -> Pillars:
         """The first stage alone: a feature for each pillar, as the network gets them."""
-        return self._encoder(fit_scan(points, self.model.description, self.sensor, origin).points, self.threads)
+        return self._encoder(self._fit(points, origin)[0].points, self.threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {
@@ -188,7 +234,7 @@ class Detector:
             **self._choice,
             "max_pillars": self._max_pillars,
             "sensor": self.sensor,
-            "refine": self._refiner is not None,
+            "refine": self._refine,
         }
         return functools.partial(Detector, **options), (self.model,)  # type: ignore[arg-type]
 

@@ -39,9 +39,9 @@ class PillarEncoder:
         self._grid, self._max_points, self._max_pillars = grid.cells(), grid.max_points, max_pillars or MAX_POINTS
         self._fields, self._channels = len(encoder.point_fields), encoder.channels
         self._table = feature_table(encoder.features, encoder.point_fields)
-        self._linear = len(encoder.layers) == 1 and not np.isin(self._table[:, 0], (DISTANCE, LEADING_NORM)).any()
+        self._linear = is_linear(encoder, self._table)
         if self._linear:
-            self._terms = (_linear_terms(encoder, self._table, self._grid.bounds[3, 2]), min(self._fields, 4) - 1)
+            self._terms = (linear_terms(encoder, self._table, self._grid.bounds[3, 2]), min(self._fields, 4) - 1)
         else:
             self._widths = np.array([len(self._table), *(len(layer.bias) for layer in encoder.layers)])
             self._weights = _layer_weights(encoder, _whole_blocks(max(self._fields, *self._widths)))
@@ -86,7 +86,11 @@ def _aligned_zeros(*shape: int) -> np.ndarray:
     return array
 
 
-def _linear_terms(encoder: Encoder, table: np.ndarray, centre_z: float) -> np.ndarray:
+def is_linear(encoder: Encoder, table: np.ndarray) -> bool:
+    return len(encoder.layers) == 1 and not np.isin(table[:, 0], (DISTANCE, LEADING_NORM)).any()
+
+
+def linear_terms(encoder: Encoder, table: np.ndarray, centre_z: float) -> np.ndarray:
     """Regroup the layer by what it multiplies: the point and the mean, both less the centre, and the centre."""
     weight, bias = np.array(encoder.layers[0].weight), np.array(encoder.layers[0].bias)
     padded = np.zeros((encode.POINT + max(len(encoder.point_fields), 4), _whole_blocks(len(bias))))

@@ -4,28 +4,33 @@ import numpy as np
 
 from pillarkit._cpu.voxelize import LARGEST_VALUE
 from pillarkit.detect.decoder import Boxes, Decoder
-from pillarkit.model import Description
+from pillarkit.model import Description, Refinement, Selection
 from pillarkit.refine.chain import Chain
 from pillarkit.refine.regions import OUTPUTS, SCORE, apply_corrections, describe, input_channels
+
+
+def second_stage(description: Description) -> tuple[Refinement, Selection]:
+    """The model's second stage, and how the first chooses proposals for it."""
+    if description.refinement is None:
+        raise ValueError("refine needs a model with a second stage; train one with pillarkit train --refine")
+    refinement, selection = description.refinement, description.selection
+    return refinement, selection.replace(
+        score_threshold=min(selection.score_threshold, refinement.proposal_threshold),
+        nms_threshold=max(selection.nms_threshold, refinement.proposal_overlap),
+        max_boxes=max(selection.max_boxes, refinement.proposals),
+    )
 
 
 class Refiner:
     """`proposer` stands in for the detector's decoder, so that its threshold applies to the final scores."""
 
     def __init__(self, description: Description) -> None:
-        if description.refinement is None:
-            raise ValueError("refine needs a model with a second stage; train one with pillarkit train --refine")
-        self._refinement = refinement = description.refinement
-        self._selection = selection = description.selection
+        refinement, wider = second_stage(description)
+        self._refinement, self._selection = refinement, description.selection
         self._classes, self._fields = len(description.classes), len(description.encoder.point_fields)
         self._chain = Chain(refinement.graph(), refinement.cells[:2], input_channels(refinement, self._classes))
         if self._chain.outputs != OUTPUTS:
             raise ValueError(f"the second stage's network must have {OUTPUTS} outputs, got {self._chain.outputs}")
-        wider = selection.replace(
-            score_threshold=min(selection.score_threshold, refinement.proposal_threshold),
-            nms_threshold=max(selection.nms_threshold, refinement.proposal_overlap),
-            max_boxes=max(selection.max_boxes, refinement.proposals),
-        )
         self.proposer, self._final = Decoder(description.replace(selection=wider)), Decoder(description)
         # Load the kernels now, so that the first scan is as quick as the rest.
         self(np.ones((1, 3), np.float32), Boxes(np.ones((1, 7), np.float32), np.ones(1), np.zeros(1, np.intp)), 1)

@@ -10,7 +10,7 @@ from pillarkit.ops import roiaware_pool3d
 
 # The outputs are seven box terms, then these two logits.
 SCORE, FLIP, OUTPUTS = 7, 8, 9
-_TERM_UNIT = 0.1
+TERM_UNIT = 0.1
 _EVERY_POINT = 2**31 - 1
 
 
@@ -43,11 +43,11 @@ def encode_corrections(
     shifts = np.column_stack([shift.real, shift.imag, boxes[:, 2] - proposals[:, 2]])
     turn = boxes[:, 6] - proposals[:, 6]
     terms = [shifts * 2 / _region_sizes(refinement, proposals), np.log(boxes[:, 3:6] / proposals[:, 3:6])]
-    return np.column_stack([*terms, (turn + math.pi / 2) % math.pi - math.pi / 2]) / _TERM_UNIT, np.cos(turn) < 0
+    return np.column_stack([*terms, (turn + math.pi / 2) % math.pi - math.pi / 2]) / TERM_UNIT, np.cos(turn) < 0
 
 
 def apply_corrections(refinement: Refinement, proposals: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    terms = np.nan_to_num(outputs[:, :7] * _TERM_UNIT).clip(-2, 2)
+    terms = np.nan_to_num(outputs[:, :7] * TERM_UNIT).clip(-2, 2)
     shifts = terms[:, :3] * _region_sizes(refinement, proposals) / 2
     shift = (shifts[:, 0] + 1j * shifts[:, 1]) * np.exp(1j * proposals[:, 6])
     centers = proposals[:, :3] + np.column_stack([shift.real, shift.imag, shifts[:, 2]])

@@ -55,7 +55,9 @@ def _decorate_anywhere(
 ) -> Tensor:
     padding, bounds = _padding(voxels, counts), make_grid(size, extent).bounds
     points = voxels.to(working_type(voxels)).masked_fill(padding, 0)
-    centres = coords.flip(1) * points.new_tensor(bounds[1].tolist()) + points.new_tensor(bounds[3].tolist())
+    # Axis by axis, since making a tensor of the sizes would wait for the device.
+    axes = zip(coords.flip(1).to(points.dtype).unbind(1), bounds[1].tolist(), bounds[3].tolist(), strict=True)
+    centres = torch.stack([cell * side + first for cell, side, first in axes], 1)
     sources = {FROM_MEAN: _from_mean(points[..., :3], counts), FROM_CENTER: points[..., :3] - centres[:, None]}
     channels: list[Tensor] = []
     for kind, column in _table(voxels, names):

@@ -47,19 +47,19 @@ def voxelize(
     return Voxels(*_voxelize(points, as_floats(voxel_size), as_floats(point_range), slots, cap))
 
 
-def _places(point_voxel: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The points that were kept, and the voxel and slot of each."""
+def _places(point_voxel: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The points, the voxel and slot of each, and whether it was kept."""
     voxel, point = point_voxel.sort(stable=True)
     slot = torch.arange(len(voxel), device=voxel.device) - torch.searchsorted(voxel, voxel)
-    kept = (voxel >= 0) & (slot < slots)
-    return point[kept], voxel[kept].long(), slot[kept]
+    return point, voxel.long(), slot, (voxel >= 0) & (slot < slots)
 
 
 def _voxelize_cpu(points: Tensor, size: list[float], extent: list[float], *caps: int | None) -> tuple[Tensor, ...]:
     found = ops.voxelize(to_array(points), size, extent, *caps)
     voxels, point_voxel = from_array(found.voxels, points.dtype), from_array(found.point_voxel)
     if points.dtype == torch.float64:  # binned in float32, but the values keep their precision
-        point, voxel, slot = _places(point_voxel, voxels.shape[1])
+        *places, kept = _places(point_voxel, voxels.shape[1])
+        point, voxel, slot = (column[kept] for column in places)
         voxels[voxel, slot] = points[point]
         voxels[voxel, slot, :3] -= points.new_tensor(make_grid(size, extent).origin.tolist())
     dropped = point_voxel.new_tensor(found.dropped, dtype=torch.int64)
@@ -74,9 +74,10 @@ def _voxelize_fake(points: Tensor, size: list[float], extent: list[float], slots
 
 
 def _backward_anywhere(grad: Tensor, point_voxel: Tensor) -> Tensor:
-    point, voxel, slot = _places(point_voxel, grad.shape[1])
+    point, voxel, slot, kept = _places(point_voxel, grad.shape[1])
     total = grad.new_zeros(len(point_voxel), grad.shape[2])
-    total[point] = grad[voxel, slot]
+    if grad.numel():  # masked and not selected, so that no size depends on the data
+        total[point] = grad[voxel * kept, slot * kept].masked_fill(~kept[:, None], 0)
     return total
 
 

@@ -4,13 +4,17 @@ import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pillarkit._checks import check_choice, import_extra
 from pillarkit._files import StrPath
 from pillarkit.detect.backends.protocol import Backend, Runtime
 from pillarkit.model import Model
 
-NAMES = ("auto", "cpu", "onnxruntime", "rknn")
+if TYPE_CHECKING:
+    from pillarkit.detect.backends.cuda.backend import CudaBackend
+
+NAMES = ("auto", "cpu", "cuda", "onnxruntime", "rknn")
 
 
 def open_backend(
@@ -46,6 +50,22 @@ def open_backend(
     return "onnxruntime", DenseBackend(model, open_runtime, threaded=True)
 
 
+def open_cuda(
+    model: Model,
+    provider: str | None,
+    network: StrPath | None,
+    options: Mapping[str, object] | None,
+    max_pillars: int | None,
+    refine: bool,
+) -> "CudaBackend":
+    """Unlike the others, this backend runs every stage, and not the network alone."""
+    _settle_name("cuda", provider, network, options)
+    import_extra("torch", "torch", "the backend 'cuda'")
+    from pillarkit.detect.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(model, options or {}, max_pillars, refine)
+
+
 def _settle_name(backend: str | Runtime, provider: object, network: object, options: object) -> str:
     if isinstance(backend, str):
         check_choice("backend", backend, NAMES)
@@ -62,6 +82,8 @@ def _settle_name(backend: str | Runtime, provider: object, network: object, opti
         raise ValueError(f"a provider is for the backend 'onnxruntime', got the backend {name!r}")
     if (network is None) == (name == "rknn"):
         raise ValueError("the backend 'rknn' and a network, which is its .rknn file, must be given together")
-    if options and not provider and name != "rknn":
-        raise ValueError(f"backend options are for a provider or the backend 'rknn', got the backend {name!r}")
+    if options and not provider and name not in ("rknn", "cuda"):
+        raise ValueError(
+            f"backend options are for a provider or the backend 'rknn' or 'cuda', got the backend {name!r}"
+        )
     return name

@@ -1,0 +1,84 @@
+"""From padded scans to the bird's-eye canvas."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pillarkit._cloud import MAX_POINTS
+from pillarkit._features import DISTANCE, FROM_CENTER, FROM_MEAN, LEADING_NORM, RAW, feature_table
+from pillarkit._triton.encode import encode_linear
+from pillarkit._triton.groups import reduce_groups
+from pillarkit._triton.scatter import scatter
+from pillarkit._triton.voxelize import Bins, bin_points
+from pillarkit.detect.encoder import is_linear, linear_terms
+from pillarkit.model import Encoder, PillarGrid
+
+
+class CanvasEncoder:
+    """Features are computed in float32, and the canvas holds them as `dtype`."""
+
+    def __init__(
+        self, encoder: Encoder, grid: PillarGrid, max_pillars: int | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        def place(values: object) -> Tensor:
+            return torch.tensor(np.array(values, np.float32, order="C"), device=device)
+
+        self._grid, self._max_points, self._max_pillars = grid.cells(), grid.max_points, max_pillars or MAX_POINTS
+        self._dtype, self._channels = dtype, encoder.channels
+        table = feature_table(encoder.features, encoder.point_fields)
+        self._table, self._bounds, self._terms = table.tolist(), place(self._grid.bounds), None
+        if is_linear(encoder, table):
+            self._terms = place(
+                np.hstack(list(linear_terms(encoder, table, self._grid.bounds[3, 2])))[:, : encoder.channels]
+            )
+        self._layers = [(place(layer.weight), place(layer.bias)) for layer in encoder.layers]
+        self._floor = None if encoder.padding_floor is None else place(encoder.padding_floor)
+
+    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The canvas [frames, rows, columns, C] of float32 [frames, N, point fields], and `Bins.totals`."""
+        frames, _, fields = points.shape
+        bins = bin_points(points, self._grid, self._max_points, self._max_pillars, fields)
+        shape = [frames, self._grid.shape[1], self._grid.shape[0]]
+        canvas = points.new_empty(*shape, self._channels, dtype=self._dtype)
+        if self._terms is not None:
+            encode_linear(points, bins, self._grid, self._max_points, self._terms, canvas.zero_())
+        else:
+            frame = torch.arange(len(bins.coords), dtype=torch.int32, device=points.device) // (
+                len(bins.coords) // frames
+            )
+            coords = torch.column_stack([frame.masked_fill(bins.groups.counts == 0, -1), bins.coords])
+            scatter(self._encode_layers(points.flatten(0, 1), bins).to(self._dtype), coords, shape, canvas, True)
+        return canvas, bins.totals
+
+    def _encode_layers(self, points: Tensor, bins: Bins) -> Tensor:
+        """Any features and layers. Every point is encoded, and the pillars read only those that they keep."""
+
+        def per_pillar(values: Tensor, mean: bool) -> Tensor:
+            out = values.new_empty(len(bins.coords), values.shape[1])
+            reduce_groups(bins.groups, values.contiguous(), mean, out)
+            return out
+
+        pillar, xyz = bins.point_voxel.clamp(min=0), points[:, :3]
+        centres = bins.coords.flip(1) * self._bounds[1] + self._bounds[3]
+        sources = {
+            RAW: points,
+            FROM_MEAN: xyz - per_pillar(xyz, True).index_select(0, pillar),
+            FROM_CENTER: xyz - centres.index_select(0, pillar),
+        }
+        channels: list[Tensor] = []
+        for kind, column in self._table:
+            if kind in (DISTANCE, LEADING_NORM):
+                channels.append((xyz if kind == DISTANCE else torch.stack(channels[:3], 1)).norm(dim=1))
+            else:
+                channels.append(sources[kind][:, column])
+
+        values, padding = torch.stack(channels, 1), points.new_zeros(len(bins.coords), len(channels))
+        full = bins.groups.counts[:, None] == self._max_points
+        for number, layer in enumerate(self._layers, 1):
+            values, padding = (functional.linear(inputs, *layer).relu_() for inputs in (values, padding))
+            final, best = number == len(self._layers), per_pillar(values, False)
+            best = torch.where(full, best, best.maximum(self._floor if final and self._floor is not None else padding))
+            if not final:
+                values, padding = torch.cat([values, best.index_select(0, pillar)], 1), torch.cat([padding, best], 1)
+        return best

@@ -1,0 +1,37 @@
+"""The stages joined into one function, in which no size depends on the data and the host never waits."""
+
+import torch
+from torch import Tensor
+
+from pillarkit.detect.backends.cuda.decoder import AnchorDecoder
+from pillarkit.detect.backends.cuda.encoder import CanvasEncoder
+from pillarkit.detect.backends.cuda.network import DeviceNetwork
+from pillarkit.detect.backends.cuda.refiner import BoxRefiner
+from pillarkit.detect.refiner import second_stage
+from pillarkit.model import Model
+
+
+class Pipeline:
+    def __init__(
+        self, model: Model, device: torch.device, dtype: torch.dtype, max_pillars: int | None, refine: bool
+    ) -> None:
+        description = self._description = model.description
+        self.encoder = CanvasEncoder(description.encoder, description.grid, max_pillars, device, dtype)
+        self._network = DeviceNetwork(model.network, device, dtype)
+        self._selection, self._refiner = description.selection, None
+        if refine:
+            refinement, self._selection = second_stage(description)
+            self._refiner = BoxRefiner(description, refinement, device, dtype)
+        self._decoder: AnchorDecoder | None = None
+
+    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Each frame's rows of box, score and label; and its `Bins.totals`, then how many of the rows count."""
+        canvas, totals = self.encoder(points)
+        maps = self._network.run(canvas)
+        if self._decoder is None:  # the first call, which is never captured, tells the size of the maps
+            _, rows, columns, _ = maps[self._description.head.class_output].shape
+            self._decoder = AnchorDecoder(self._description, self._selection, (rows, columns), points.device)
+        found = self._decoder(maps)
+        boxes, scores, labels = self._refiner(points, found) if self._refiner else found
+        table = torch.cat([boxes, scores[..., None], labels[..., None].float()], 2)
+        return table, torch.cat([totals, (scores >= 0).sum(1, keepdim=True)], 1)
