@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pillarkit import ops
 from pillarkit.model import Description, Model
+from pillarkit.torch import iou_3d, scatter
 from pillarkit.torch.network import Network
 from pillarkit.train.loop import Trainable
 from pillarkit.train.pillars import TrainableEncoder
@@ -65,6 +64,8 @@ class FirstStage(Trainable):
 
     def canvas(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         features = self.encoder(batch.features, batch.pillars, batch.full).to(dtype)
+        if features.is_cuda:
+            return scatter_cells(features, batch.cells, (len(batch.background), self._rows, self._columns))
         canvas = features.new_zeros(len(batch.background) * self._rows * self._columns, features.shape[1])
         return _as_maps(canvas.index_copy_(0, batch.cells, features), self._rows, self._columns)
 
@@ -123,8 +124,8 @@ class FirstStage(Trainable):
             objects = (-positive).sigmoid().square() @ functional.softplus(-positive)
             return _ALPHA * objects + (1 - _ALPHA) * background
         # Scores learn how good the box is, so that suppression keeps the best of an object's boxes.
-        overlaps = ops.iou_3d(decode_boxes(terms, batch.anchors).cpu().numpy(), batch.boxes.cpu().numpy(), aligned=True)
-        quality = torch.from_numpy(np.minimum(0.3 + 0.8 * overlaps, 1)).to(positive)
+        overlaps = iou_3d(decode_boxes(terms, batch.anchors), batch.boxes, aligned=True)
+        quality = (0.3 + 0.8 * overlaps).clamp(max=1).to(positive)
         objects = functional.binary_cross_entropy_with_logits(positive, quality, reduction="none")
         return objects @ batch.weights + _BACKGROUND_WEIGHT * background
 
@@ -139,6 +140,13 @@ def decode_boxes(terms: Tensor, anchors: Tensor) -> Tensor:
     terms = terms.nan_to_num().clamp(-8, 8)
     sizes = anchors[:, 3:6] * terms[:, 3:6].exp()
     return torch.cat([anchors[:, :3] + terms[:, :3] * _units(anchors), sizes, anchors[:, 6:] + terms[:, 6:]], 1)
+
+
+def scatter_cells(features: Tensor, cells: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    """The canvas of pillars whose `cells` are numbered through the batch."""
+    frame, row, column = cells // (shape[1] * shape[2]), cells // shape[2] % shape[1], cells % shape[2]
+    coords = torch.stack([frame, torch.zeros_like(frame), row, column], 1)
+    return scatter(features, coords, shape, channels_last=True).permute(0, 3, 1, 2)
 
 
 def _units(anchors: Tensor) -> Tensor:
