@@ -103,17 +103,21 @@ def compare(rois, points, features, out_size, mode):
     return row
 
 
+def matrix_inputs(density, boxes, channels, dtype):
+    rng = np.random.default_rng(20260702)
+    # Dense boxes overlap and hold about 60% of the points each; sparse ones hold about eight.
+    spread, extent = ((0.5, 0.5, 0.1), (2, 2, 1)) if density == "dense" else ((16, 16, 0.1), (18, 18, 1))
+    centres, sizes = rng.uniform(-1, 1, (boxes, 3)) * spread, rng.uniform(0.9, 1.1, (boxes, 3)) * (4, 2.5, 2)
+    rois = np.column_stack([centres, sizes, rng.uniform(-np.pi, np.pi, boxes)]).astype(np.float32)
+    points = (rng.uniform(-1, 1, (1024, 3)) * extent).astype(np.float32)
+    return rois, points, rng.normal(size=(1024, channels)).astype(dtype)
+
+
 def matrix_rows(options):
     for mode, dtype, density, boxes, channels in itertools.product(
         options.modes, options.dtypes, ("sparse", "dense"), options.boxes, options.channels
     ):
-        rng = np.random.default_rng(20260702)
-        # Dense boxes overlap and hold about 60% of the points each; sparse ones hold about eight.
-        spread, extent = ((0.5, 0.5, 0.1), (2, 2, 1)) if density == "dense" else ((16, 16, 0.1), (18, 18, 1))
-        centres, sizes = rng.uniform(-1, 1, (boxes, 3)) * spread, rng.uniform(0.9, 1.1, (boxes, 3)) * (4, 2.5, 2)
-        rois = np.column_stack([centres, sizes, rng.uniform(-np.pi, np.pi, boxes)]).astype(np.float32)
-        points = (rng.uniform(-1, 1, (1024, 3)) * extent).astype(np.float32)
-        features = rng.normal(size=(1024, channels)).astype(dtype)
+        rois, points, features = matrix_inputs(density, boxes, channels, dtype)
         yield mode, dtype, density, boxes, channels, *compare(rois, points, features, 4, mode)
 
 
