@@ -1,7 +1,7 @@
 """The GPU kernels beside their targets: python -m benchmarks.gpu
 
 Each row first checks the result against the CPU's. Times are medians by the host's clock, with the GPU idle before and
-after, so they include launching. `--smoke` runs tiny inputs in Triton's interpreter, to test this script.
+after, so they include launching. `--smoke` runs tiny inputs on the CPU, to test this script.
 """
 
 import argparse
