@@ -12,6 +12,7 @@ import pytest
 import pillarkit as pk
 from pillarkit.batch import Job
 from pillarkit.batch.cluster import split_recording
+from pillarkit.batch.lanes import count_lanes
 from pillarkit.batch.names import name_inputs
 from pillarkit.batch.task import Part
 from pillarkit.io.bags import Recording
@@ -115,6 +116,16 @@ def test_bad_inputs_are_reported_in_their_turn_and_tried_again(detector, tmp_pat
     expected += ["drive.mcap, scan 1: expected a PointCloud2", "drive_000002", "absent.pcd: No such file"]
     assert all(part in outcome for part, outcome in zip(expected, outcomes, strict=True))
     assert len(run(detector, scans, tmp_path / "out")) == 4
+
+
+def test_a_scan_on_each_core_gives_the_files_and_the_order_of_one_at_a_time(tmp_path, monkeypatch):
+    scans = write_scans(tmp_path / "scans", [0, 1, 2] * 5)
+    (scans / "000004.bin").write_bytes(b"bad")
+    monkeypatch.setattr(pk.Detector, "threads", property(lambda detector: detector._threads or 3))
+    free, held = pk.Detector(small_model()), pk.Detector(small_model(), threads=2)
+    assert (count_lanes(free, 15), count_lanes(held, 15)) == (3, 1)
+    assert run(free, scans, tmp_path / "free") == run(held, scans, tmp_path / "held")
+    assert contents(tmp_path / "free") == contents(tmp_path / "held")
 
 
 def test_inputs_of_one_name_keep_apart_within_a_run_and_across_runs(detector, tmp_path):

@@ -107,6 +107,14 @@ def test_a_cluster_that_loses_a_worker_writes_the_same_files(cluster, tmp_path):
     assert {address.removeprefix("::ffff:") for address in sockets} <= {"127.0.0.1", "::1"}
 
 
+def test_an_address_where_nothing_listens_fails_at_once(tmp_path):
+    job = Job(pk.Detector(small_model()), write_scans(tmp_path, [0]))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(OSError, match="no Ray cluster answers"):
+            next(job.run(ray=f"127.0.0.1:{closed.getsockname()[1]}"))
+
+
 def listening(process):
     with contextlib.suppress(psutil.Error):
         return [each.laddr.ip for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN]

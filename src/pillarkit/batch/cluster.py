@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import pickle
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from pillarkit.batch.task import Part, Result, Task
 from pillarkit.detect import Detector
 from pillarkit.io.bags import Recording
 
+_CONNECT_SECONDS = 10
 _MOST_SCANS = 64  # that a worker takes at a time, and that are done again if it dies
 _LEAST_ROUNDS = 4  # for each worker, so that they finish together
 
@@ -26,6 +28,7 @@ def run_on_ray(address: str, detector: Detector, task: Task, parts: list[Part]) 
         import_extra(module, "ray", "--ray")
     importlib.import_module("ray.data")
     if connecting := not ray.is_initialized():
+        _check_reachable(address)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
@@ -38,12 +41,22 @@ def run_on_ray(address: str, detector: Detector, task: Task, parts: list[Part]) 
             ray.shutdown()
 
 
+def _check_reachable(address: str) -> None:
+    """Ray itself tries a wrong address for minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if host and port.isdecimal():
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise OSError(f"no Ray cluster answers at {address} ({error}); start one with `ray start --head`") from None
+
+
 def _run(ray: Any, detector: Detector, task: Task, parts: list[Part]) -> Iterator[Result]:
     rebuild, (model,) = detector.__reduce__()
     threads, cores = rebuild.keywords["threads"] or 1, int(ray.cluster_resources().get("CPU", 0))
     if cores < threads:
         raise ValueError(f"a worker needs {threads} cores, but the Ray cluster has {cores}")
-    scans = sum(len(part.indices or [0]) for part in parts)
+    scans = sum(part.scans for part in parts)
     size = int(np.clip(scans * threads // (cores * _LEAST_ROUNDS), 1, _MOST_SCANS))
 
     # Workers have their own working folders.
@@ -105,7 +118,7 @@ def _share_out(parts: Iterator[Part], size: int) -> list[list[Part]]:
             shares.append([])
             scans = 0
         shares[-1].append(part)
-        scans += len(part.indices or [0])
+        scans += part.scans
     return shares
 
 

@@ -80,7 +80,7 @@ class Job:
         self._unopened: list[Result] = []
         self._journal = Journal(self._out or Path(), keep=out is not None)
         self._parts, sources = self._open(list_inputs(inputs), topic)
-        self.total = sum(len(part.indices or [0]) for part in self._parts) + len(self._unopened)
+        self.total = sum(part.scans for part in self._parts) + len(self._unopened)
         if format == "kitti" and out is None and self.total > 1:
             raise ValueError("--format kitti needs --out for more than one scan: its lines do not name their scan")
         self._task = Task(

@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pillarkit._cloud import Cloud
+from pillarkit.batch.lanes import count_lanes, detect_in_lanes
 from pillarkit.detect import Detections, Detector
 from pillarkit.io import kitti, results
 from pillarkit.io.bags import Recording
@@ -28,6 +29,10 @@ class Part(NamedTuple):
     topic: str | None = None
     indices: Sequence[int] | None = None
     logged_from: int | None = None
+
+    @property
+    def scans(self) -> int:
+        return 1 if self.indices is None else len(self.indices)
 
     def scan_names(self) -> list[str]:
         return [self.name] if self.indices is None else [frame_name(self.name, index) for index in self.indices]
@@ -93,7 +98,7 @@ class Task:
     def label_file(self, frame: str) -> Path | None:
         return self.labels and _file_for(self.labels, frame)
 
-    def run(self, detector: Detector, parts: Iterable[Part]) -> Iterator[Result]:
+    def run(self, detector: Detector, parts: Sequence[Part]) -> Iterator[Result]:
         """The results in order. Reading, detection and the caller's writing overlap."""
         waiting: collections.deque[tuple[Result, Any]] = collections.deque()
 
@@ -103,7 +108,8 @@ class Task:
                     waiting.append((result, self._prepare(result)))
                     yield result.cloud  # None fails at once, and keeps a failure's place in the order
 
-        with contextlib.closing(detector.stream(clouds(), origin=self.origin, keep_going=True)) as stream:
+        lanes = count_lanes(detector, sum(part.scans for part in parts))
+        with contextlib.closing(detect_in_lanes(detector, clouds(), self.origin, lanes)) as stream:
             for found in stream:
                 result, camera = waiting.popleft()
                 if result.error is None:

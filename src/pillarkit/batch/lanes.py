@@ -1,0 +1,41 @@
+"""A scan on each core, which keeps them busier than sharing each scan among them."""
+
+import collections
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from pillarkit.detect import Detector
+
+_MOST_LANES = 16  # each has its own working memory, and they share Python's lock
+_LEAST_SCANS = 4  # for each lane, to be worth its memory
+
+
+def count_lanes(detector: Detector, scans: int) -> int:
+    """One, unless the detector runs on the sparse engine and was left to choose its threads."""
+    if detector.backend != "cpu" or detector.__reduce__()[0].keywords["threads"]:
+        return 1
+    lanes = min(detector.threads, _MOST_LANES)
+    return lanes if scans >= _LEAST_SCANS * lanes else 1
+
+
+def detect_in_lanes(detector: Detector, scans: Iterable[Any], origin: Any, lanes: int) -> Generator[Any, None, None]:
+    """Each scan's detections or exception, in order."""
+    if lanes == 1:
+        yield from detector.stream(scans, origin=origin, keep_going=True)
+        return
+    rebuild, (model,) = detector.__reduce__()
+    narrow = rebuild(model, threads=1)
+    running: collections.deque[Future] = collections.deque()
+
+    def oldest() -> Any:
+        future = running.popleft()
+        return future.exception() or future.result()
+
+    with ThreadPoolExecutor(lanes, "pillarkit-lane") as pool:
+        for scan in scans:
+            running.append(pool.submit(narrow, scan, origin=origin))
+            if len(running) > 2 * lanes:
+                yield oldest()
+        while running:
+            yield oldest()
