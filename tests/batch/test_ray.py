@@ -78,6 +78,7 @@ def workers(head):
     return found
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_writes_the_same_files(cluster, tmp_path):
     address, environment, head = cluster
     scans = write_scans(tmp_path / "scans", [0, 1, 2, 3] * 100)

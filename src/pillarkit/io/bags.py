@@ -126,10 +126,12 @@ def _open_mcap(path: Path, stack: contextlib.ExitStack) -> tuple[Topics, _Reader
     def records(topic: str | None, start: int | None) -> Iterator[Any]:
         wanted = None if topic is None else [topic]
         if summary and summary.chunk_indexes:
-            return reader.iter_messages(wanted, starting_at=start)
+            yield from reader.iter_messages(wanted, starting_at=start)
+            return
         # With no index, putting messages in order would hold them all in memory.
-        unindexed = NonSeekingReader(stack.enter_context(BoundedFile(path)), validate_crcs=True)
-        return unindexed.iter_messages(wanted, starting_at=start, log_time_order=False)
+        with BoundedFile(path) as stream:
+            unindexed = NonSeekingReader(stream, validate_crcs=True)
+            yield from unindexed.iter_messages(wanted, starting_at=start, log_time_order=False)
 
     topics: Topics = Counter()
     if summary and summary.channels and summary.statistics and summary.statistics.channel_message_counts:

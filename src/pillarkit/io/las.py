@@ -13,7 +13,7 @@ from pillarkit.io._binary import BoundedFile, blaming_file
 
 _CHUNK_BYTES = 2**25  # decoded at a time, by all the cores
 _MOST_LAZ_RATIO = 2000  # a regular grid shrinks several hundred times
-_RECORD_HEADER_BYTES = 54
+_RECORD_HEADER_BYTES, _EMPTY_LAZ_BYTES = 54, 256
 _FULL_SCALE = 65535.0
 _IMPORTING_PROCESS = os.getpid()
 
@@ -91,6 +91,8 @@ def _check_chunks(lazrs: Any, header: Any, file: BoundedFile) -> None:
     if count * size > _MOST_LAZ_RATIO * file.size or sum(header.number_of_points_by_return.tolist()) > count:
         raise ValueError("the header's count of points is wrong")
     if count == 0:
+        if (header.start_of_first_evlr or file.size) - start > _EMPTY_LAZ_BYTES:
+            raise ValueError("the header counts no points, but some follow it")
         return
     layout = lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data)
     if layout.item_size() != size:

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -55,17 +54,13 @@ class _Table:
 
 
 def read_table(file: BoundedFile) -> Cloud:
-    text = _as_text(file)
-    head = _read_lines(text, _HEAD_CHARACTERS)
-    table = _find_table(head)
-    # NumPy is quickest on a whole file, which it can take if every line is a row of plain numbers.
-    rows = table.load(Path(file.name).absolute(), skiprows=table.first_line, encoding=text.encoding)
-    if rows is None:
-        blocks, line = [], table.first_line
-        for lines in itertools.chain([head[line:]], iter(lambda: _read_lines(text, _BLOCK_CHARACTERS), [])):
-            blocks.append(_parse_block(table, lines, line))
-            line += len(lines)
-        rows = np.concatenate(blocks)
+    with _as_text(file) as text:
+        head = _read_lines(text, _HEAD_CHARACTERS)
+        table = _find_table(head)
+        # NumPy is quickest on a whole file, which it can take if every line is a row of plain numbers.
+        rows = table.load(Path(file.name).absolute(), skiprows=table.first_line, encoding=text.encoding)
+        if rows is None:
+            rows = np.concatenate(list(_parse_blocks(table, head, text)))
     if table.count not in (None, len(rows)):
         raise ValueError(f"the line below the header promises {table.count:,} points, but {len(rows):,} follow it")
     cloud = from_columns({name: rows[str(index)] for name, index in table.columns.items()})
@@ -80,7 +75,8 @@ def read_table(file: BoundedFile) -> Cloud:
 def holds_points(file: BoundedFile) -> bool:
     """Whether a text file starts like a scan, and not like the labels, poses and notes that lie beside scans."""
     try:
-        table = _find_table(_read_lines(_as_text(file), _HEAD_CHARACTERS))
+        with _as_text(file) as text:
+            table = _find_table(_read_lines(text, _HEAD_CHARACTERS))
     except ValueError:
         return False
     return table.header is not None or table.width == len(table.columns) < 12
@@ -188,6 +184,13 @@ def _choose_columns(table: _Table, cells: list[str], above: list[str]) -> None:
             raise ValueError(f"expected one column named {name}, found two")
         if name and (name in AXES or blank or _number(cell) is not None):
             table.columns.setdefault(name, index)
+
+
+def _parse_blocks(table: _Table, head: list[str], text: TextIO) -> Iterator[np.ndarray]:
+    lines, start = head[table.first_line :], table.first_line
+    while lines:
+        yield _parse_block(table, lines, start)
+        lines, start = _read_lines(text, _BLOCK_CHARACTERS), start + len(lines)
 
 
 def _parse_block(table: _Table, lines: list[str], start: int) -> np.ndarray:
