@@ -159,7 +159,7 @@ class _Layout(NamedTuple):
 
 @functools.lru_cache(256)
 def _layout(record: np.dtype) -> _Layout:
-    given = record.fields or {}
+    given: Mapping[str, tuple] = record.fields or {}
     fields = _choose_fields(
         tuple(name for name in given if given[name][0].base.kind in "iuf" and given[name][0].itemsize)
     )
