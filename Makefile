@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARM_TESTS := tests/pillars tests/ops tests/engine/test_engine.py tests/engine/test_integer.py tests/detect
 
-.PHONY: demo test test-arm bench-arm
+.PHONY: demo test test-arm bench bench-arm
 
 demo: .venv/core.installed
 	$(BIN)/pillarkit demo
@@ -15,6 +15,9 @@ test: .venv/test.installed
 
 test-arm: build/arm/python
 	build/arm/python -m pytest $(ARM_TESTS)
+
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks.report
 
 bench-arm: build/arm/python .venv/core.installed
 	$(BIN)/python -m benchmarks.cortex_a55

@@ -15,20 +15,24 @@ ALL_ROUND = (-69.12, -69.12, -3, 69.12, 69.12, 1)
 ARTICLE_RANGE = (-40.96, -40.96, -np.inf, 40.96, 40.96, np.inf)
 
 
+def torch_decorate(voxels: torch.Tensor, coords: torch.Tensor, counts: torch.Tensor, extent: tuple) -> torch.Tensor:
+    xyz, size, low = voxels[..., :3], torch.tensor(KITTI_SIZE), torch.tensor(extent[:3])
+    mean, centre = xyz.sum(1) / counts[:, None], coords.flip(1) * size + (size / 2 + low)
+    features = torch.cat([voxels, xyz - mean[:, None], xyz - centre[:, None]], 2)
+    features *= (torch.arange(32) < counts[:, None])[..., None]
+    return features
+
+
 def torch_encoder(layer: EncoderLayer):
     """The padded encoder as the frameworks run it, batch norm included."""
     voxelizer = PointToVoxel(list(KITTI_SIZE), list(KITTI_RANGE), 4, 40_000, 32)
     weight, bias = torch.tensor(layer.weight), torch.tensor(layer.bias)
-    size, low = torch.tensor(KITTI_SIZE), torch.tensor(KITTI_RANGE[:3])
     zeros, ones = torch.zeros_like(bias), torch.ones_like(bias)
 
     @torch.inference_mode()
     def encode(points: np.ndarray) -> np.ndarray:
         voxels, coords, counts = voxelizer(torch.from_numpy(points))
-        xyz = voxels[..., :3]
-        mean, centre = xyz.sum(1) / counts[:, None], coords.flip(1) * size + (size / 2 + low)
-        features = torch.cat([voxels, xyz - mean[:, None], xyz - centre[:, None]], 2)
-        features *= (torch.arange(32) < counts[:, None])[..., None]
+        features = torch_decorate(voxels, coords, counts, KITTI_RANGE)
         hidden = torch.nn.functional.batch_norm(
             (features @ weight.T).permute(0, 2, 1), zeros, ones, ones, bias, eps=1e-12
         )
@@ -75,9 +79,9 @@ def compare(title: str, peer: str, ours, theirs, scans: list[np.ndarray]) -> tup
 def rows():
     near, far = camera_view_scans()[::4], full_scans()
     for title, scans, extent in (
-        ("19,000", near, KITTI_RANGE),
-        ("120,000", far, KITTI_RANGE),
-        ("120,000, all round", far, ALL_ROUND),
+        ("19,000 points", near, KITTI_RANGE),
+        ("120,000 points", far, KITTI_RANGE),
+        ("120,000 points, 138 x 138 m", far, ALL_ROUND),
     ):
         peer = PointToVoxel(list(KITTI_SIZE), list(extent), 4, 40_000, 32)
 
@@ -90,7 +94,7 @@ def rows():
         for points in scans:
             found = ours(points)
             assert all(map(np.array_equal, (found.voxels, found.coords, found.counts), theirs(points)))
-        yield compare(f"`ops.voxelize`, {title} points", "spconv", ours, theirs, scans)
+        yield compare(f"`ops.voxelize`, {title}", "spconv", ours, theirs, scans)
 
     model = standard_model(typical_scan(), widths=(64, 16, 16))
     layer = model.description.encoder.layers[0]

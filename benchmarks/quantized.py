@@ -46,20 +46,20 @@ def quantized_for_peers(model: pk.Model, canvas: np.ndarray) -> pk.Model:
         return pk.Model(onnx.load(quantized), model.description)
 
 
-def speed_rows():
+def speed_rows(peers: list[str]):
     model, scans = standard_model(typical_scan()), camera_view_scans()
     detectors = {"float32": pk.Detector(model), "int8": pk.Detector(quantize(model, calibration_scans()).model)}
     pillars = detectors["float32"].encode(scans[0])
     canvas = pk.ops.scatter(pillars.features, pillars.coords, (496, 432))[None]
     for precision, theirs in (("float32", model), ("int8", quantized_for_peers(model, canvas))):
-        runs = [PEERS[name](theirs, canvas, pk.get_num_threads()) for name in installed_peers()]
+        runs = [PEERS[name](theirs, canvas, pk.get_num_threads()) for name in peers]
         rounds = []
         for _ in range(3):
             time.sleep(0.03)
             ours = measure(detectors[precision], scans, (), rounds=1).stages["total"]
             rounds.append([ours, *(median_ms(run, samples=3, warmups=1) for run in runs)])
-        ours, *peers = np.median(rounds, axis=0).tolist()
-        yield precision, ours, *(f"{taken:.0f} ({taken / ours:.1f}x)" for taken in peers)
+        ours, *others = np.median(rounds, axis=0).tolist()
+        yield precision, ours, *(f"{taken:.0f} ({taken / ours:.1f}x)" for taken in others)
 
 
 def accuracy_rows():
@@ -78,6 +78,7 @@ if __name__ == "__main__":
     logging.getLogger().setLevel(logging.ERROR)
     parts = sys.argv[1:] or ["speed", "accuracy"]
     if "speed" in parts:
-        print_table(("Standard model", "Whole detector, ms", *installed_peers()), speed_rows())
+        peers = [name for name in parts if name in PEERS] or installed_peers()
+        print_table(("Standard model", "Whole detector, ms", *peers), speed_rows(peers))
     if "accuracy" in parts:
         print_table(("Model", "Precision", "Car AP, bird's-eye", "Car AP, 3D", "ms"), accuracy_rows())

@@ -1,0 +1,92 @@
+"""Measure everything on docs/performance.md again, and redraw the README's chart: make bench
+
+Name sections to redo only those. Each table stands between ``<!-- name -->`` and ``<!-- end -->``.
+"""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from llvmlite.binding import get_host_cpu_name
+from PIL import Image, ImageDraw, ImageFont
+
+import pillarkit as pk
+from pillarkit._cpu.target import UNIT
+from pillarkit._files import write_atomically
+from pillarkit.viz import save_picture
+
+ROOT = Path(__file__).parents[1]
+PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/images/speed.png"
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+SECTIONS = {
+    "detection": (["detection"], {}),
+    "int8-speed": (["quantized", "speed"], {}),
+    "int8-accuracy": (["quantized", "accuracy"], {}),
+    "avx2": (["quantized", "speed", "openvino"], AVX2),
+    "pillars": (["pillars"], {}),
+    "footprint": (["footprint"], {}),
+    "sweep": (["sweep"], {}),
+}
+# Each bar's label, and the section and the start of the row whose first ratio it shows.
+BARS = (
+    ("PointPillars, camera view, float32", "detection", "Standard, 48"),
+    ("PointPillars, full scan, float32", "detection", "Standard, 3"),
+    ("PointPillars, every cell occupied", "detection", "Standard, every"),
+    ("A U-Net, camera view, float32", "detection", "U-Net"),
+    ("PointPillars, camera view, both in int8", "int8-speed", "int8"),
+    ("PointPillars, float32, both on AVX2", "avx2", "float32"),
+)
+
+
+def machine() -> str:
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("numba", "numpy", "openvino", "onnxruntime", "torch", "spconv")
+    )
+    cpu = f"{pk.get_num_threads()} cores of `{get_host_cpu_name()}` ({UNIT.name})"
+    return f"{cpu}, Python {platform.python_version()},\n{packages}."
+
+
+def measure(section: str) -> str:
+    (module, *arguments), variables = SECTIONS[section]
+    # A forced OpenBLAS core would slow the NumPy peer.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")} | variables
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments]
+    output = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return "\n".join(line for line in output.splitlines() if not line or line.startswith("|")).strip()
+
+
+def block(section: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def draw_chart(page: str) -> Image.Image:
+    ratios = [
+        float(re.search(rf"\| {row}.*?\(([\d.]+)x\)", block(section).search(page)[0])[1]) for _, section, row in BARS
+    ]
+    left, step, ink = 560, 62, (36, 41, 47)
+    chart = Image.new("RGB", (1500, 170 + step * len(BARS)), "white")
+    draw, font, scale = ImageDraw.Draw(chart), ImageFont.load_default(27), 820 / max(ratios)
+    title = f"The whole detector against OpenVINO on the network alone, {pk.get_num_threads()} cores"
+    draw.text((30, 45), title, ink, ImageFont.load_default(32), anchor="lm")
+    for number, ((label, _, _), ratio) in enumerate(zip(BARS, ratios, strict=True)):
+        y = 125 + step * number
+        draw.text((left - 20, y), label, ink, font, anchor="rm")
+        draw.rectangle((left, y - 20, left + ratio * scale, y + 20), (46, 160, 96))
+        draw.text((left + ratio * scale + 14, y), f"{ratio}x", ink, font, anchor="lm")
+    draw.line((left + scale, 95, left + scale, chart.height - 68), ink, 2)
+    draw.text((left + scale, chart.height - 45), "OpenVINO's speed", ink, font, anchor="mm")
+    return chart
+
+
+if __name__ == "__main__":
+    for section in sys.argv[1:] or SECTIONS:
+        table = measure(section)
+        print(table, flush=True)
+        write_atomically(
+            PAGE, block("machine").sub(f"{machine()}\n", block(section).sub(f"{table}\n", PAGE.read_text()))
+        )
+    save_picture(draw_chart(PAGE.read_text()), CHART)
