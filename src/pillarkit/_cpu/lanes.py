@@ -1,56 +1,28 @@
-"""Vectors of any number type, with comparisons, masks and compaction. `simd` has the plain float32 kind.
+"""Masked and 16-bit access, selection and compaction, for vectors of any number type.
 
-A vector holds `LANES` values unless it is loaded like a wider one. Operators take a scalar on the right.
+A vector holds `LANES` values unless it is loaded like a wider one.
 Offsets count elements from the start of a C-contiguous array of any rank.
 Numba has no 16-bit floats, so a uint16 array stands for float16 and an int16 array for bfloat16.
 """
 
-import operator
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import intrinsic
 
-from pillarkit._cpu.simd import INT32, emit_data, emit_splat
+from pillarkit._cpu.emit import INT32, emit_call, emit_data, emit_splat, vector_suffix
 from pillarkit._cpu.target import FEATURES, IS_ARM, LANES
+from pillarkit._cpu.vector import Lanes, emit_broadcast
 
 HAS_FLOAT16 = IS_ARM or "f16c" in FEATURES  # without it LLVM calls a library function that is not there
 _HAS_COMPRESS = "avx512f" in FEATURES and binding.llvm_version_info >= (20,)
 
 
-class Lanes(types.Type):
-    def __init__(self, dtype: Any, width: int = LANES) -> None:
-        self.dtype, self.width = dtype, width
-        super().__init__(f"lanes({dtype} x {width})")
-
-
-@register_model(Lanes)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.width))
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-def _suffix(vector: Any) -> str:
-    return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
 def _constant(element: Any, values: Any) -> Any:
     values = list(values)
     return ir.Constant(ir.VectorType(element, len(values)), values)
-
-
-def _broadcast(context: Any, builder: Any, value: Any, source: Any, target: Lanes) -> Any:
-    if isinstance(source, Lanes):
-        return value
-    return emit_splat(builder, context.cast(builder, value, source, target.dtype), target.width)
 
 
 def _lanes_below(builder: Any, count: Any, width: int) -> Any:
@@ -106,7 +78,9 @@ def zeros_for(typing: Any, array: Any, width: Any) -> Any:
 def full_like(typing: Any, like: Any, value: Any) -> Any:
     """`value` in every lane. An integer makes int32 lanes."""
     result = Lanes(types.int32 if isinstance(value, types.Integer) else like.dtype, like.width)
-    return result(like, value), lambda context, builder, _, args: _broadcast(context, builder, args[1], value, result)
+    return result(like, value), lambda context, builder, _, args: emit_broadcast(
+        context, builder, args[1], value, result
+    )
 
 
 @intrinsic
@@ -127,7 +101,9 @@ def load_like(typing: Any, like: Any, array: Any, offset: Any, count: Any) -> An
             return _widen(builder, builder.load(address, align=1), array.dtype)
         stored = ir.VectorType(context.get_data_type(array.dtype), like.width)
         operands = address, INT32(1), _lanes_below(builder, args[3], like.width), ir.Constant(stored, None)
-        return _widen(builder, _call(builder, f"llvm.masked.load.{_suffix(stored)}.p0", stored, *operands), array.dtype)
+        return _widen(
+            builder, emit_call(builder, f"masked.load.{vector_suffix(stored)}.p0", stored, *operands), array.dtype
+        )
 
     return Lanes(_computed_as(array.dtype), like.width)(like, array, types.intp, count), emit
 
@@ -145,7 +121,9 @@ def store(typing: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any:
             builder.store(value, address, align=1)
         else:
             mask = _lanes_below(builder, args[3], vector.width)
-            _call(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, address, INT32(1), mask)
+            emit_call(
+                builder, f"masked.store.{vector_suffix(value.type)}.p0", ir.VoidType(), value, address, INT32(1), mask
+            )
 
     return types.void(array, types.intp, vector, count), emit
 
@@ -154,7 +132,7 @@ def store(typing: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any:
 def prefetch(typing: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(_address(context, builder, array, args[0], args[1], 1), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+        emit_call(builder, "prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
 
     return types.void(array, types.intp), emit
 
@@ -164,7 +142,7 @@ def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
     """`other` may be a scalar."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(args[0], args[1], _broadcast(context, builder, args[2], other, chosen))
+        return builder.select(args[0], args[1], emit_broadcast(context, builder, args[2], other, chosen))
 
     return chosen(mask, chosen, other), emit
 
@@ -200,8 +178,8 @@ def store_compacted(typing: Any, array: Any, offset: Any, vector: Any, mask: Any
             value, chosen = (builder.shuffle_vector(whole, whole, part) for whole in args[2:])
             if register == 64:
                 # Passing the value through avoids the zeroing form's false dependency on AMD.
-                name = f"llvm.experimental.vector.compress.{_suffix(value.type)}"
-                value = _call(builder, name, value.type, value, chosen, value)
+                name = f"experimental.vector.compress.{vector_suffix(value.type)}"
+                value = emit_call(builder, name, value.type, value, chosen, value)
             else:
                 value = _compact_by_table(builder, value, chosen, register)
             builder.store(value, _address(context, builder, array, args[0], offset, width), align=1)
@@ -228,43 +206,3 @@ def _compact_by_table(builder: Any, value: Any, mask: Any, register: int) -> Any
         picked = builder.extract_element(source, builder.extract_element(row, lane))
         result = builder.insert_element(result, picked, lane)
     return builder.bitcast(result, value.type)
-
-
-def _define(function: Any, on_floats: Any, on_integers: Any = None, *, compares: bool = False) -> None:
-    # Lowered directly: an @overload would compile one more function for every operator and type.
-    @infer_global(function)
-    class Template(AbstractTemplate):
-        def generic(self, args: Any, keywords: Any) -> Any:
-            if not isinstance(args[0], Lanes) or not all(b == args[0] or isinstance(b, types.Number) for b in args):
-                return None
-            return (Lanes(types.boolean, args[0].width) if compares else args[0])(*args)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = signature.args[0]
-        operands = (_broadcast(context, builder, *pair, lanes) for pair in zip(args, signature.args, strict=True))
-        return (on_floats if isinstance(lanes.dtype, types.Float) else on_integers)(builder, *operands)
-
-    for others in (), (Lanes,), (types.Number,):
-        lower_builtin(function, Lanes, *others)(emit)
-
-
-def _define_comparison(function: Any, symbol: str) -> None:
-    _define(
-        function,
-        lambda builder, a, b: builder.fcmp_ordered(symbol, a, b),
-        lambda builder, a, b: builder.icmp_signed(symbol, a, b),
-        compares=True,
-    )
-
-
-_define(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
-_define(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
-_define(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
-_define(operator.truediv, ir.IRBuilder.fdiv)
-_define(operator.and_, None, ir.IRBuilder.and_)
-_define(abs, lambda builder, a: _call(builder, f"llvm.fabs.{_suffix(a.type)}", a.type, a))
-_define_comparison(operator.lt, "<")
-_define_comparison(operator.le, "<=")
-_define_comparison(operator.gt, ">")
-_define_comparison(operator.ge, ">=")
-_define_comparison(operator.eq, "==")

@@ -15,8 +15,8 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
+from pillarkit._cpu.emit import INT32, emit_data, emit_store
 from pillarkit._cpu.jit import kernel
-from pillarkit._cpu.simd import INT32, emit_data, emit_store
 
 _GROUP = 4  # fields stored at once
 

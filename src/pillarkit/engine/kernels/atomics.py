@@ -9,8 +9,8 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from pillarkit._cpu.emit import INT32, emit_call, emit_data
 from pillarkit._cpu.jit import inline
-from pillarkit._cpu.simd import INT32, emit_call, emit_data
 from pillarkit._cpu.target import IS_ARM
 
 if sys.platform == "win32":

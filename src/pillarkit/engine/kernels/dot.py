@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from pillarkit._cpu.simd import emit_call
+from pillarkit._cpu.emit import emit_call
 from pillarkit._cpu.target import DOT, FEATURES, LANES
 
 SUMS = ir.VectorType(ir.IntType(32), LANES)

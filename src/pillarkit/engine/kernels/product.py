@@ -13,9 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pillarkit._cpu.jit import subroutine
-from pillarkit._cpu.simd import (
-    CACHE_LINE,
+from pillarkit._cpu.emit import (
     emit_data,
     emit_fma,
     emit_load,
@@ -25,6 +23,8 @@ from pillarkit._cpu.simd import (
     emit_store,
     emit_store_bytes,
 )
+from pillarkit._cpu.jit import subroutine
+from pillarkit._cpu.simd import CACHE_LINE
 from pillarkit._cpu.target import IS_ARM, LANES
 from pillarkit.engine.kernels.dot import SUMS, emit_dot
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pillarkit._cpu.simd import emit_data, emit_fma, emit_load, emit_maximum, emit_splat, emit_store
+from pillarkit._cpu.emit import emit_data, emit_fma, emit_load, emit_maximum, emit_splat, emit_store
 from pillarkit._cpu.target import LANES
 from pillarkit.engine.kernels.layout import GROUP
 from pillarkit.engine.kernels.schemes import SCHEMES
