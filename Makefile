@@ -13,7 +13,11 @@ test: .venv/test.installed
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-test-arm: build/arm/python
+# The native run tells which kernels the tests need, and those are cross-compiled. Any other compiles under emulation.
+test-arm: build/arm/python .venv/test.installed
+	$(BIN)/pytest --quiet $(ARM_TESTS)
+	$(BIN)/python -m tools.cross list build/arm/signatures
+	NUMBA_CACHE_DIR=build/arm/cache $(BIN)/python -m tools.cross compile build/arm/signatures
 	build/arm/python -m pytest $(ARM_TESTS)
 
 bench: .venv/bench.installed

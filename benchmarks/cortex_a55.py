@@ -5,31 +5,19 @@ the pipeline, but not the caches.
 """
 
 import os
-import platform
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from llvmlite import binding
-
 from benchmarks.timing import print_table
+from tools.cross import aim_numba_at_the_a55
 
 MCA = Path(__file__).parents[1] / "build/arm/llvm-mca"
 GIGAHERTZ, CORES, MISPREDICTION = 1.8, 4, 8
 # The article's setting. Every point is taken to be kept, which is the most work that it can be.
 POINTS, PILLARS, CHANNELS = 32_000, 8_000, 64
-
-
-def aim_numba_at_the_a55() -> None:
-    os.environ.update(
-        NUMBA_CPU_NAME="cortex-a55", NUMBA_CPU_FEATURES="+neon,+dotprod", NUMBA_CACHE_DIR=tempfile.mkdtemp()
-    )
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
-    platform.machine = lambda: "aarch64"
 
 
 def assembly() -> dict[str, str]:
@@ -189,6 +177,7 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
 
 
 if __name__ == "__main__":
+    os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp()  # cached code has no assembly to show
     aim_numba_at_the_a55()
     hot = hot_loops(assembly())
     rows = [

@@ -43,6 +43,7 @@ cat > python <<END
 #!/bin/sh
 unset OPENBLAS_CORETYPE  # would name an x86 core
 export PYTHONPATH="$project/src:$here/site" NUMBA_CACHE_DIR="\${NUMBA_CACHE_DIR:-$here/cache}"
+export NUMBA_CPU_NAME=cortex-a55 NUMBA_CPU_FEATURES=+neon,+dotprod  # as in tools/cross.py
 exec "$here/amd64/usr/bin/qemu-aarch64" -cpu cortex-a55 -L "$here/arm64" "$here/arm64/usr/bin/python3.11" "\$@"
 END
 chmod +x llvm-mca python
