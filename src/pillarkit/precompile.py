@@ -9,6 +9,7 @@ from numba.core import config
 from pillarkit import ops
 from pillarkit._files import StrPath
 from pillarkit.detect import Detector
+from pillarkit.detect.backends.dense import compile_canvas_kernels
 from pillarkit.model import Model
 
 _POINTS, _BOXES = 20_000, 300  # enough to take the paths for large inputs too
@@ -28,9 +29,7 @@ def precompile(model: Model | StrPath | None = None, *, operators: bool = False)
     points = rng.random((_POINTS, max(len(description.encoder.point_fields), 4)), np.float32)
     points[:, :2] *= 20
     detector(points)
-    for channels_last in (False, True):  # for backends that take a canvas
-        for dtype in (np.float32, np.float16, np.int8):
-            ops.scatter(np.zeros((1, 1), dtype), [[0, 0]], (1, 1), channels_last=channels_last)
+    compile_canvas_kernels()
     if operators:
         _use_operators(points, rng)
     return folder
@@ -40,6 +39,8 @@ def _use_operators(points: np.ndarray, rng: np.random.Generator) -> None:
     grid = (1, 1, 1), (0, 0, 0, 20, 20, 1)
     binned = ops.voxelize(points, *grid)
     ops.decorate(binned.voxels, binned.coords, binned.counts, *grid)
+    for channels_last in (False, True):
+        ops.scatter(points[:1], [[0, 0]], (1, 1), channels_last=channels_last)
     ops.dynamic_scatter(points, binned.point_coords)
     for count in (2, _BOXES):
         boxes = rng.uniform(0.5, (20, 20, 1, 3, 3, 3, 3), (count, 7)).astype(np.float32)

@@ -5,12 +5,11 @@ import math
 import numpy as np
 import onnx
 
-from pillarkit._cpu.jit import kernel
 from pillarkit._cpu.simd import aligned_empty
 from pillarkit._cpu.threads import run_range
 from pillarkit.engine.graph import read_graph
 from pillarkit.engine.kernels.layout import ROWS
-from pillarkit.engine.kernels.product import multiply
+from pillarkit.engine.kernels.run import run_products
 from pillarkit.engine.layers import Canvas, Convolution, in_order
 from pillarkit.engine.weights import WeightPacker, pad_channels, padded
 
@@ -77,15 +76,6 @@ class Chain:
         for first in range(start, stop, _MAPS):
             count = min(_MAPS, stop - first)
             inputs[:count, :rows, :columns, :channels] = maps[first : first + count]
-            _run_products(arena, count, *self._plan)
+            run_products(arena, count, *self._plan)
             out[first : first + count] = results[:count, 0, 0, : self.outputs]
         self._idle.append(arena)
-
-
-@kernel
-def _run_products(arena: np.ndarray, maps: int, table: np.ndarray, products: np.ndarray, weights: np.ndarray) -> None:
-    for number in range(len(products)):
-        first, cells, matrix = products[number, 0], products[number, 1], products[number, 2]
-        rows = -(-maps * cells // ROWS) * ROWS  # whole groups, or `multiply` would write to the shared table
-        floor = np.float32(0 if products[number, 5] else -np.inf)
-        multiply(arena, table[first:], rows, weights, matrix, products[number, 3], products[number, 4], floor)

@@ -8,6 +8,8 @@ import numpy as np
 from pillarkit.detect.backends.protocol import Heads, TensorFormat
 from pillarkit.model import Description
 
+_VALUES_AT_ONCE = 2**16  # so that a scan allocates nothing of the size of the grid
+
 
 class DenseHeads:
     """Heads from the network's outputs, in the order class, box, direction. Only candidates are ever converted."""
@@ -74,15 +76,20 @@ class _Map:
         return values if form.scale is None else (values - np.float32(form.zero_point)) * np.float32(form.scale)
 
     def cells_reaching(self, least: float) -> np.ndarray:
-        passing = self._passing(least)
-        if not self._form.channels_last:
-            return np.flatnonzero(passing.any(axis=0))
-        # NumPy is slow to reduce a short last axis.
-        cells = np.flatnonzero(passing) // passing.shape[1]
-        return cells[np.diff(cells, prepend=-1) > 0]
+        stored, found = self._stored, []
+        cells, channels = stored.shape if self._form.channels_last else stored.shape[::-1]
+        step = max(_VALUES_AT_ONCE // channels, 1)
+        for first in range(0, cells, step):
+            if self._form.channels_last:  # NumPy is slow to reduce a short last axis
+                reached = np.flatnonzero(self._passing(stored[first : first + step], least)) // channels
+            else:
+                reached = np.flatnonzero(self._passing(stored[:, first : first + step], least).any(axis=0))
+            found.append(first + reached)
+        repeated = np.concatenate(found)
+        return repeated[np.diff(repeated, prepend=-1) > 0]
 
-    def _passing(self, least: float) -> np.ndarray:
-        stored, form = self._stored, self._form
+    def _passing(self, stored: np.ndarray, least: float) -> np.ndarray:
+        form = self._form
         if form.scale is not None:
             return stored >= math.floor(least / float(form.scale)) + int(form.zero_point)
         if stored.dtype == np.float16:

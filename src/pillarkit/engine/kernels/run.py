@@ -26,6 +26,7 @@ from pillarkit.engine.kernels.layout import (
     SUM,
     TILED,
 )
+from pillarkit.engine.kernels.product import multiply
 from pillarkit.engine.kernels.reach import choose_work, widen_span
 
 COUNTER_SPACING = 8  # a cache line; each step has a counter of tasks done, then one of tasks claimed for each thread
@@ -183,3 +184,13 @@ def sum_terms(terms: np.ndarray, arena: np.ndarray, index: np.ndarray, cells: np
             for term in range(len(terms)):
                 total = total + load(arena, index[terms[term].map + place] * GROUP + channel, GROUP)
             store(out, number * channels + channel, total)
+
+
+@kernel
+def run_products(arena: np.ndarray, maps: int, table: np.ndarray, products: np.ndarray, weights: np.ndarray) -> None:
+    """Dense products in a row, for `refine.chain`. A row of `products`: table row, cells, matrix, its shape, ReLU."""
+    for number in range(len(products)):
+        first, cells, matrix = products[number, 0], products[number, 1], products[number, 2]
+        rows = -(-maps * cells // ROWS) * ROWS  # whole groups, or `multiply` would write to the shared table
+        floor = np.float32(0 if products[number, 5] else -np.inf)
+        multiply(arena, table[first:], rows, weights, matrix, products[number, 3], products[number, 4], floor)
