@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARM_TESTS := tests/pillars tests/ops tests/engine/test_engine.py tests/engine/test_integer.py tests/detect
 
-.PHONY: demo test test-arm bench bench-arm
+.PHONY: demo test test-slow test-gpu test-arm bench bench-arm
 
 demo: .venv/core.installed
 	$(BIN)/pillarkit demo
@@ -12,6 +12,15 @@ test: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+test-slow: .venv/test.installed
+	$(BIN)/pytest -m slow
+
+# In an environment of your own, since the build of PyTorch must suit the driver.
+test-gpu:
+	$(PYTHON) -m pip install --quiet --editable ".[onnxruntime]" hypothesis pytest shapely
+	TRITON_INTERPRET=0 $(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m benchmarks.gpu
 
 # The native run tells which kernels the tests need, and those are cross-compiled. Any other compiles under emulation.
 test-arm: build/arm/python .venv/test.installed
