@@ -27,7 +27,8 @@ INEXACT = re.compile(r"\bdiv\.(?:full|approx)\S*f32|\b(?:add|sub|mul|div|setp)\S
 
 
 def use_operators(dtype, channels, mode):
-    boxes, points = torch.ones(3, 7, dtype=dtype), torch.ones(5, 4, dtype=dtype)
+    other = mode == "avg"  # the other side of each switch
+    boxes, points = torch.ones(300 if other else 3, 7, dtype=dtype), torch.ones(5, 4, dtype=dtype)
     job = boxes, points, torch.ones(5, channels, dtype=dtype), [2, 2, 2], 8, mode, "center", 1e-5
     pooled = _cuda.roiaware_pool3d(*job, False)[0]
     _cuda.roiaware_pool3d_backward(pooled, None, *job)
@@ -35,10 +36,9 @@ def use_operators(dtype, channels, mode):
     _cuda.roiaware_pool3d_backward(pooled, None, *job)
     torch.use_deterministic_algorithms(False)
     _cuda.roiaware_pool3d_indices(*job)
-    other = mode == "avg"  # the other side of each switch
     _cuda.points_in_boxes(points, boxes, torch.bool if other else None, "bottom", 0.0)
     _cuda.iou(boxes, boxes, other, other, "iou")
-    _cuda.nms(boxes, points[:3, 0], 0.0, torch.arange(3) if other else None, None)
+    _cuda.nms(boxes, boxes[:, 0], 0.0, torch.arange(300) if other else None, None)
     _cuda.voxelize(points, [1e-3 if other else 1.0] * 3, [0, 0, 0, 9, 9, 9], 4, None)
     fill_voxels(_cuda._as_bits(points), Groups(torch.arange(5), *torch.ones(2, 4).int()), _cuda._as_bits(points)[None])
     _cuda.scatter(job[2], torch.zeros(5, 3, dtype=torch.int64 if other else torch.int32), [3, 4], other)

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("ordered", [False, True])
 def test_both_gradients_with_boxes_taken_in_turns(mode, ordered, monkeypatch, request):
     monkeypatch.setattr(hits, "_WORKSPACE", 700)  # two boxes
+    monkeypatch.setattr(hits, "_FEW_BOXES", 1)
     if ordered:
         request.getfixturevalue("deterministic")
     rois, points, features = tensors(0, 5, 120, 3, extent=1)

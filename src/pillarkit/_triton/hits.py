@@ -17,7 +17,9 @@ from pillarkit._triton.jit import INFINITY, as_double, divide, double_bits, inli
 
 # How many points a box holds is unknown to the host, so there is room for all of them, for some boxes at a time.
 _WORKSPACE = 100_000_000  # int32 values
-_POINTS, _HITS = 2048, 128  # tested at a time, and ranked against each other at a time
+# Points tested at a time, and hits ranked at a time. With few boxes, the steps of the fullest set the time. With many,
+# small blocks are better: they take a third of the registers, so three programs share a multiprocessor.
+_LARGE_BLOCKS, _SMALL_BLOCKS, _FEW_BOXES = (2048, 128), (1024, 64), 256
 
 
 @inline
@@ -119,7 +121,7 @@ def _find(
         earlier = (own[:, None] == own[None, :]) & (lane[:, None] < lane[None, :])
         rank = tl.load(filed + own, real, 0) + tl.sum(earlier.to(tl.int32), 0)
         kept = real & (rank < max_points)
-        tl.store(members + tl.load(starts + own, kept, 0) + rank, point, kept)
+        tl.store(members + tl.load(starts + own, real, 0) + rank, point, kept)
         if point_cells is not None:
             tl.store(point_cells + row * size + point, own, kept)
         tl.debug_barrier()
@@ -142,6 +144,7 @@ def search(
         lengths = 2 * (size + cell_count), room, cell_count, cell_count
         scratch, *lists = (boxes.new_empty(rows * length, dtype=torch.int32) for length in lengths)
         point_cells = scratch.new_full((rows, size), -1) if by_point else None
+        tested, ranked = _LARGE_BLOCKS if rows <= _FEW_BOXES else _SMALL_BLOCKS
         launch(
             _find,
             (rows,),
@@ -149,8 +152,8 @@ def search(
             *(size, room, *cells.shape, cells.max_points, double_bits(cells.margin)),
             COLUMNS=points.shape[1],
             FROM_BOTTOM=cells.from_bottom,
-            POINTS=_POINTS,
-            HITS=_HITS,
+            POINTS=tested,
+            HITS=ranked,
             num_warps=8,
         )
         del scratch

@@ -8,14 +8,24 @@ from pillarkit._cpu.hits import Cells
 from pillarkit._triton.hits import place_in_box, read_box
 from pillarkit._triton.jit import block_range, blocks, double_bits, kernel, launch
 
-_POINTS, _BOXES = 128, 32
+_POINTS, _BOXES = 128, 8
+_FIELDS = tl.constexpr(8)
+
+
+@kernel
+def _prepare(shapes, boxes, count: tl.int32, BLOCK: tl.constexpr):
+    """Take each sine and cosine once. A box that holds nothing lies at NaN."""
+    row = block_range(BLOCK)
+    box, solid = read_box(boxes + row * 7, row < count)
+    for field in tl.static_range(_FIELDS):
+        tl.store(shapes + row * _FIELDS + field, tl.where(solid, box[field], float("nan")), row < count)
 
 
 @kernel
 def _mark(
     out,
     points,
-    boxes,
+    shapes,
     size: tl.int32,
     count: tl.int32,
     margin_bits: tl.int64,
@@ -30,8 +40,10 @@ def _mark(
     lowest = tl.zeros([POINTS, BOXES], tl.int32) + count
     for first in range(0, count, BOXES):
         index = first + tl.arange(0, BOXES)[None, :]
-        box, solid = read_box(boxes + index.to(tl.int64) * 7, index < count)
-        inside = place_in_box(box, points + point[:, None] * COLUMNS, real, margin_bits, FROM_BOTTOM)[0] & solid
+        at = shapes + tl.minimum(index, count - 1).to(tl.int64) * _FIELDS
+        x, y, z, length, width = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
+        box = x, y, z, length, width, tl.load(at + 5), tl.load(at + 6), tl.load(at + 7)
+        inside = place_in_box(box, points + point[:, None] * COLUMNS, real, margin_bits, FROM_BOTTOM)[0]
         if ALL:
             tl.store(out + point[:, None] * count + index, inside.to(tl.int8), real & (index < count))
         else:
@@ -45,10 +57,12 @@ def mark(points: Tensor, boxes: Tensor, cells: Cells, all_boxes: bool) -> Tensor
     """Each point's first box or -1; or bool [P, N]."""
     size, count = len(points), len(boxes)
     out = points.new_empty((size, count) if all_boxes else size, dtype=torch.int8 if all_boxes else torch.int32)
+    shapes = boxes.new_empty(count, _FIELDS.value)
+    launch(_prepare, (blocks(count, _POINTS),), shapes, boxes, count, BLOCK=_POINTS)
     launch(
         _mark,
         (blocks(size, _POINTS),),
-        *(out, points, boxes, size, count, double_bits(cells.margin)),
+        *(out, points, shapes, size, count, double_bits(cells.margin)),
         COLUMNS=points.shape[1],
         FROM_BOTTOM=cells.from_bottom,
         ALL=all_boxes,
