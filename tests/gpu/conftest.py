@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
 if ON_GPU and not torch.cuda.is_available():
     raise pytest.UsageError("TRITON_INTERPRET=0 needs a GPU, and torch sees none")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older torch demands it of deterministic products
 DEVICE = "cuda" if ON_GPU else "cpu"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU and TRITON_INTERPRET=0")
 
