@@ -20,7 +20,7 @@ from pillarkit.train.geometry import turn_boxes, turn_points
 from pillarkit.viz import draw_birds_eye, save_picture
 
 CLASSES = ("Car", "Pedestrian", "Cyclist")
-SAMPLES = ("nuscenes/*.bin", "waymo/*.bin", "opencalib/*.pcd", "hdl32/*.pcd", "nebula/velodyne_vlp16.pcd")
+SAMPLES = ("nuscenes/*.bin", "waymo/*.bin", "opencalib/*.pcd", "hdl32/*.pcd", "nebula/velodyne_vlp16*.pcd")
 SENSORS = {16: (1800, (-15, 15)), 32: (1080, (-30.7, 10.7)), 64: (1920, (-24.8, 2)), 128: (1024, (-22.5, 22.5))}
 
 
@@ -134,7 +134,7 @@ def simulated_rows(detector):
 def sample_rows(detector, pictures):
     for path in (path for pattern in SAMPLES for path in sorted((SHARED / "data/sensors").glob(pattern))):
         cloud = pk.read(path)
-        found, name = detector(cloud), f"{path.parent.name} {cloud.name[:14]}"
+        found, name = detector(cloud), f"{path.parent.name} {cloud.name[:19]}"
         if pictures:
             save_picture(draw_birds_eye(cloud, found, title=name), pictures / f"{name.replace(' ', '-')}.png")
         counts = [((found.names == kind) & (found.scores > 0.5)).sum() for kind in detector.classes]

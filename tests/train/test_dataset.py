@@ -82,6 +82,15 @@ def test_missing_and_damaged_files_are_named(streets, tmp_path):
         open_dataset(tmp_path / "typo", None)
 
 
+def test_scans_may_be_text_or_lie_beside_their_labels(tmp_path):
+    for scan, labels in (("flat/a.csv", "flat/a.txt"), ("apart/points/a.txt", "apart/labels/a.txt")):
+        for name, text in ((scan, "1,2,3\n4,5,6\n"), (labels, FORKLIFT)):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        (frame,), _ = open_dataset(tmp_path / scan.partition("/")[0], None)
+        assert (frame.read().points.tolist(), frame.labels.names.tolist()) == ([[1, 2, 3], [4, 5, 6]], ["Forklift"])
+
+
 def test_long_drives_weigh_less(tmp_path):
     frames, table = open_dataset(write_kitti(tmp_path, 5), None)[0], tmp_path / "drives.tsv"
     table.write_text("id\tdrive\n" + "".join(f"{number:06}\t{'ab'[number > 0]}\n" for number in range(5)))

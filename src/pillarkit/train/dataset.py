@@ -77,7 +77,7 @@ def read_frames(folder: Path) -> list[Frame]:
         next((folder / name for name in names if (folder / name).is_dir()), folder)
         for names in (_SCAN_FOLDERS, _LABEL_FOLDERS)
     )
-    if not (found := list_scans(scan_folder)):
+    if not (found := list_scans(scan_folder, beside_labels=scan_folder == label_folder)):
         raise ValueError(
             f"{folder}: expected KITTI's velodyne/, label_2/ and calib/, or scans in points/ with labels in labels/; "
             f"found no scans in {scan_folder}"
@@ -94,10 +94,12 @@ def read_frames(folder: Path) -> list[Frame]:
     return frames
 
 
-def list_scans(folder: Path) -> dict[str, Path]:
+def list_scans(folder: Path, *, beside_labels: bool = False) -> dict[str, Path]:
+    """Paths by name. Beside labels, a ``.txt`` or ``.tsv`` file is never a scan."""
+    suffixes = set(scans.SUFFIXES) - set(scans.RECORDING_SUFFIXES) - ({".txt", ".tsv"} if beside_labels else set())
     found: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in scans.SUFFIXES and path.suffix.lower() != ".txt" and not path.name.startswith("."):
+        if path.suffix.lower() in suffixes and not path.name.startswith("."):
             if (name := scans.scan_name(path)) in found:
                 raise ValueError(f"{path}: expected one scan named {name}, found {found[name].name} too")
             found[name] = path
