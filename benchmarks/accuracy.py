@@ -134,7 +134,7 @@ def simulated_rows(detector):
 def sample_rows(detector, pictures):
     for path in (path for pattern in SAMPLES for path in sorted((SHARED / "data/sensors").glob(pattern))):
         cloud = pk.read(path)
-        found, name = detector(cloud), f"{path.parent.name} {path.stem.partition("-")[0]}"
+        found, name = detector(cloud), f"{path.parent.name} {path.stem.partition('-')[0]}"
         if pictures:
             save_picture(draw_birds_eye(cloud, found, title=name), pictures / f"{name.replace(' ', '-')}.png")
         counts = [((found.names == kind) & (found.scores > 0.5)).sum() for kind in detector.classes]

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+import pillarkit as pk
 from pillarkit.io.labels import LidarLabels
 from pillarkit.model import BUNDLED_MODEL
 from pillarkit.train import Options, train
@@ -114,6 +115,15 @@ def test_classes_follow_the_labels():
         classes("Car", classes=["Kar"])
     with pytest.raises(ValueError, match=r"expected labels of Cyclist.*found Car"):
         classes("Car", classes=["Cyclist"])
+
+
+def test_classes_that_stay_keep_their_boxes(scenes):
+    options = Options(start_from=BUNDLED_MODEL, classes=["cone", "Cyclist", "car", "Truck", "Pedestrian"])
+    model = make_plan(labels_named("cone", "Car"), options).model
+    before, after = (pk.Detector(own, refine=False)(scenes[0].points) for own in (None, model))
+    assert len(before) > 10
+    np.testing.assert_allclose(after.boxes, before.boxes, atol=1e-4)
+    assert after.names.tolist() == [name.replace("Car", "car") for name in before.names]
 
 
 def test_vans_and_trucks_are_never_background():

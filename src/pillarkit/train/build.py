@@ -75,7 +75,10 @@ def make_plan(labels: LidarLabels, options: Options) -> Plan:
     elif classes != start.description.classes:
         ground = start.description.sensor.ground_z
         ground = float(np.median(labels.boxes[:, 2] - labels.boxes[:, 5] / 2)) if ground is None else ground
-        model = _with_new_head(start, classes, _anchors(sizes, counts, preset, ground), options.seed)
+        known = [name.casefold() in map(str.casefold, start.description.classes) for name in classes]
+        # Matching by IoU needs anchors of each class's size, but matching by distance does not.
+        keep = all(known) if preset.paper else any(known)
+        model = _with_classes(start, classes, None if keep else _anchors(sizes, counts, preset, ground), options.seed)
     else:
         model = start
     low_x, low_y, _, high_x, high_y, _ = model.description.grid.point_range
@@ -140,13 +143,16 @@ def _new_model(preset: Preset, classes: tuple[str, ...], anchors: tuple[Anchor, 
     return Model.assemble(graph.heads(preset.backbone(graph), description.output_channels), **dict(description))
 
 
-def _with_new_head(model: Model, classes: tuple[str, ...], anchors: tuple[Anchor, ...], seed: int) -> Model:
+def _with_classes(model: Model, classes: tuple[str, ...], anchors: tuple[Anchor, ...] | None, seed: int) -> Model:
+    """With new `anchors`, all heads start afresh. Without, only the scores of classes that the model lacks do."""
     old = model.description
-    description = old.replace(classes=classes, head=old.head.replace(anchors=anchors), refinement=None)
+    head = old.head.replace(anchors=anchors or old.head.anchors)
+    description = old.replace(classes=classes, head=head, refinement=None)
+    old_numbers = _labels_of(classes, old.classes, {})
     network, rng = onnx.load_model_from_string(model.network.SerializeToString()), np.random.default_rng(seed)
     graph = network.graph
     tensors = {tensor.name: tensor for tensor in graph.initializer}
-    for number, (name, channels) in enumerate(description.output_channels.items()):
+    for number, (name, channels) in enumerate(list(description.output_channels.items())[: 3 if anchors else 1]):
         node = next(node for node in graph.node if name in node.output)
         if node.op_type != "Conv" or len(node.input) != 3 or not tensors.keys() >= set(node.input[1:]):
             raise ValueError(
@@ -155,6 +161,10 @@ def _with_new_head(model: Model, classes: tuple[str, ...], anchors: tuple[Anchor
             )
         values = head_weights(rng, (channels, *tensors[node.input[1]].dims[1:]), is_class=number == 0)
         for source, value in zip(node.input[1:], values, strict=True):
+            if anchors is None:
+                before = numpy_helper.to_array(tensors[source]).reshape(len(head.anchors), len(old.classes), -1)
+                after = value.reshape(len(head.anchors), len(classes), -1)
+                after[:, old_numbers >= 0] = before[:, old_numbers[old_numbers >= 0]]
             tensors[source].CopyFrom(numpy_helper.from_array(value.astype(np.float32), source))
         for side in next(value for value in graph.output if value.name == name).type.tensor_type.shape.dim[1:2]:
             side.dim_value = channels

@@ -91,7 +91,7 @@ def _wants_second_stage(plan: Plan, options: Options) -> bool:
     refine = options.refine
     if refine is None:
         implied = plan.model.description.refinement or options.refine_steps or options.refine_minutes
-        refine = bool(implied) or (plan.fresh and plan.preset.refine)
+        refine = bool(implied) or (plan.new_head and plan.preset.refine)
     if options.steps == 0 and not refine:
         raise ValueError("with 0 steps only the second stage is trained, so ask for it with refine")
     return refine
