@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from assemble_unet import assemble_unet
 
-STEPS, REFINE_STEPS = 20000, 15000
+STEPS, REFINE_STEPS = 22_127, 17_642
 
 
 def train_bundled(shared: Path, out: Path, more: list[str]) -> int:
