@@ -63,6 +63,10 @@ def block(section: str) -> re.Pattern[str]:
     return re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
+def replace(page: str, section: str, text: str) -> str:
+    return block(section).sub(f"{text}\n", page, count=1)
+
+
 def draw_chart(page: str) -> Image.Image:
     ratios = [
         float(re.search(rf"\| {row}.*?\(([\d.]+)x\)", block(section).search(page)[0])[1]) for _, section, row in BARS
@@ -86,7 +90,5 @@ if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:
         table = measure(section)
         print(table, flush=True)
-        write_atomically(
-            PAGE, block("machine").sub(f"{machine()}\n", block(section).sub(f"{table}\n", PAGE.read_text()))
-        )
+        write_atomically(PAGE, replace(replace(PAGE.read_text(), section, table), "machine", machine()))
     save_picture(draw_chart(PAGE.read_text()), CHART)

@@ -6,6 +6,7 @@ import numpy as np
 
 from pillarkit._cloud import MAX_POINTS
 from pillarkit._cpu import encode
+from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.simd import aligned_empty
 from pillarkit._cpu.threads import run_range
 from pillarkit._cpu.voxelize import Bins, Dropped, bin_points
@@ -52,7 +53,7 @@ class PillarEncoder:
         """Encode checked float32 points whose first columns are the encoder's `point_fields`."""
         bins = bin_points(points, self._grid, self._max_points, self._max_pillars, self._fields, threads)
         count, width = len(bins.counts), _whole_blocks(self._channels)
-        out = aligned_empty(count * width).reshape(count, width)
+        out, _ = allocate((count, width), np.float32)
         binned = (points, bins.coords, bins.counts, bins.last, bins.previous, self._grid.bounds, self._max_points)
         if self._linear:
             shared = np.empty((count, encode.SHARED), np.float32)

@@ -190,7 +190,8 @@ def _draw_boxes(draw: ImageDraw.ImageDraw, corners: np.ndarray, found: "Detectio
         x, y = (left + right) / 2, (top + bottom) / 2
         for at_x, at_y in ((right + 21, y), (left - 21, y), (x, bottom + 18), (x, top - 18)):
             space = np.array([at_x - 16, at_y - 7, at_x + 16, at_y + 7])
-            if not ((space[:2] < taken[:, 2:]) & (space[2:] > taken[:, :2])).all(axis=1).any():
+            inside = space[0] >= 0 and space[2] <= draw.im.size[0]
+            if inside and not ((space[:2] < taken[:, 2:]) & (space[2:] > taken[:, :2])).all(axis=1).any():
                 draw.text(
                     (at_x, at_y), f"{score:.2f}", colour, font, anchor="mm", stroke_width=2, stroke_fill=BACKGROUND
                 )
