@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARM_TESTS := tests/pillars tests/ops tests/engine/test_engine.py tests/engine/test_integer.py tests/detect
 # These run full-size networks, which is too slow under emulation.
-ARM_TESTS += -k 'not validation_frame and not no_origin and not steady_state'
+ARM_TESTS += -k 'not validation_frame and not no_origin and not bundled and not steady_state'
 
 .PHONY: demo test test-slow test-gpu test-arm bench bench-arm
 

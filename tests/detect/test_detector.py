@@ -235,3 +235,14 @@ def test_bad_options_are_named(model, options, message):
 def test_missing_columns_are_named(detector):
     with pytest.raises(ValueError, match="needs points with x, y, z, intensity, got 3 columns"):
         detector(scattered_points(0)[:, :3])
+
+
+def test_the_bundled_model_does_not_report_the_vehicle_that_carries_the_sensor(shared):
+    detector = pk.Detector()
+    description = detector.model.description
+    keeping = description.replace(selection=description.selection.replace(skip_own_vehicle=False))
+    cloud = pk.read(min((shared / "data/sensors/nuscenes").glob("*.bin")))
+    found, everything = detector(cloud), pk.Detector(pk.Model(detector.model.network, keeping))(cloud)
+    own = np.hypot(*everything.boxes[:, :2].T) < 2
+    assert everything.names[own].tolist() == ["Car"]
+    np.testing.assert_array_equal(found.boxes, everything.boxes[~own])

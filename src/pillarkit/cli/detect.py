@@ -62,6 +62,10 @@ def detect(
         float | None,
         typer.Option(help="The least score to report.", show_default="the model's", rich_help_panel=MODEL_PANEL),
     ] = None,
+    refine: Annotated[
+        bool | None,
+        typer.Option(help="Run the second stage.", show_default="if the model has one", rich_help_panel=MODEL_PANEL),
+    ] = None,
     point_range: options.PointRange = None,
     backend: options.Backend = "auto",
     provider: options.Provider = None,
@@ -98,6 +102,7 @@ def detect(
         backend_options=options.parse_backend_options(backend_options),
         point_range=options.parse_numbers("--range", point_range),
         score_threshold=score,
+        refine=refine,
         sensor=sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill),
     )
     job = Job(

@@ -84,6 +84,13 @@ class Decoder:
         )
 
 
+def away_from_sensor(found: Boxes) -> Boxes:
+    """Without the boxes whose footprint holds x = y = 0: a sensor that sees its own roof finds a car there."""
+    x, y, _, length, width, _, yaw = found.boxes.T
+    cos, sin = np.cos(yaw), np.sin(yaw)
+    return _take(found, (np.abs(x * cos + y * sin) > length / 2) | (np.abs(y * cos - x * sin) > width / 2))
+
+
 def _take(found: Boxes, rows: np.ndarray) -> Boxes:
     return Boxes(*(column[rows] for column in found))
 

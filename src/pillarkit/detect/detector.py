@@ -17,7 +17,7 @@ from pillarkit._cpu.voxelize import Dropped
 from pillarkit._files import StrPath
 from pillarkit.detect.backends import open_backend, open_cuda
 from pillarkit.detect.backends.protocol import Runtime
-from pillarkit.detect.decoder import Boxes, Decoder
+from pillarkit.detect.decoder import Boxes, Decoder, away_from_sensor
 from pillarkit.detect.detections import Detections
 from pillarkit.detect.encoder import PillarEncoder, Pillars
 from pillarkit.detect.refiner import Refiner
@@ -206,7 +206,7 @@ class Detector:
     def _report(
         self, scan: FittedScan, found: Boxes, pillars: int, dropped: Dropped, timings: dict[str, float]
     ) -> Detections:
-        boxes, scores, labels = found
+        boxes, scores, labels = away_from_sensor(found) if self.model.description.selection.skip_own_vehicle else found
         return Detections(
             boxes=scan.own_boxes(boxes),
             scores=scores,

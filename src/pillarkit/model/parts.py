@@ -168,6 +168,7 @@ class Selection(_Part):
     The best `max_candidates` anchors are taken by their highest class score. Without `per_class`, each has that
     class, needs a score of at least `score_threshold`, and suppresses boxes of any class (OpenPCDet). With it, an
     anchor stands for every class scoring above the threshold, and classes are suppressed apart (mmdetection3d).
+    `skip_own_vehicle` leaves out any box that the sensor stands on.
     """
 
     score_threshold: Fraction = 0.1
@@ -175,6 +176,7 @@ class Selection(_Part):
     max_candidates: Count = 4096
     max_boxes: Count = 500
     per_class: bool = False
+    skip_own_vehicle: bool = False
 
 
 class TrainedSensor(_Part):

@@ -60,7 +60,7 @@ PRESETS = {
         backbone=compact_backbone,
         classes=("Car", "Pedestrian", "Cyclist", "Truck"),
         aliases={"Van": "Car", "Person_sitting": "Pedestrian", "Tram": "Truck"},
-        selection=Selection(score_threshold=0.15, nms_threshold=0.05),
+        selection=Selection(score_threshold=0.15, nms_threshold=0.05, skip_own_vehicle=True),
         paper=False,
         tiles=5,
         robust=True,
