@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from pillarkit.cli import options
+from pillarkit.cli import options, sensor_options
 from pillarkit.cli.console import print_note
-from pillarkit.cli.options import SENSOR_PANEL
 
 _RARE = "For particular boards"
 
@@ -38,15 +37,8 @@ def export(
         int | None,
         typer.Option(help="Also write the encoder as a graph, for this many pillars.", rich_help_panel=_RARE),
     ] = None,
-    height: Annotated[
-        float | None,
-        typer.Option(
-            help="Metres from the ground up to z = 0.", show_default="estimated", rich_help_panel=SENSOR_PANEL
-        ),
-    ] = None,
-    intensity_max: Annotated[
-        float | None, typer.Option(help="The top of the intensity scale, such as 255.", rich_help_panel=SENSOR_PANEL)
-    ] = None,
+    height: sensor_options.Height = None,
+    intensity_max: sensor_options.IntensityMax = None,
 ) -> None:
     """Write a static network for an NPU or GPU toolchain, and report how well its boxes agree.
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from pillarkit.engine.folding import fold
 from pillarkit.engine.kernels.layout import MARGIN
 from pillarkit.engine.layers import Canvas, Convolution, Layer, Parts, Sum, Taps, in_order, joined, split_inputs
 from pillarkit.model import Model
+from pillarkit.model.graphs import attributes, needed_nodes
 from pillarkit.model.shapes import network_input
 
 
@@ -27,7 +28,7 @@ def read_heads(model: Model) -> list[Parts]:
 def read_graph(network: onnx.ModelProto, canvas: Canvas, outputs: Sequence[str]) -> list[Parts]:
     """The values named `outputs`, as layers over `canvas`."""
     reader = _Reader(network, canvas)
-    for node in _needed_nodes(network.graph, outputs):
+    for node in needed_nodes(network.graph.node, outputs):
         try:
             reader.read(node)
         except UnsupportedGraphError as error:
@@ -39,15 +40,6 @@ def read_graph(network: onnx.ModelProto, canvas: Canvas, outputs: Sequence[str])
     if any(source.quantum for source in (*ends, *(source for layer in float_readers for source in layer.sources))):
         raise UnsupportedGraphError("the sparse engine reads quantized maps only with quantized convolutions")
     return heads
-
-
-def _needed_nodes(graph: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            nodes.append(node)
-    return nodes[::-1]
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -74,7 +66,7 @@ class _Reader:
 
     def read(self, node: onnx.NodeProto) -> None:
         _require(node.domain in ("", "ai.onnx") and len(node.output) == 1, "")
-        options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        options = attributes(node)
         inputs, output = list(node.input), node.output[0]
         match node.op_type:
             case "Constant":

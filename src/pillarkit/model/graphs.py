@@ -1,6 +1,7 @@
 """Writing ONNX graphs, and rewriting them into plainer ones that compute the same."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,16 @@ class GraphBuilder:
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    """Those of `nodes` that `outputs` are computed from, in their order."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            kept.append(node)
+    return kept[::-1]
 
 
 def set_attributes(node: onnx.NodeProto, **values: Any) -> None:
@@ -153,15 +164,12 @@ class GraphEditor:
 
     def finish(self) -> onnx.ModelProto:
         """The network, less whatever its `outputs` do not need."""
-        needed, nodes = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                nodes.append(node)
+        nodes = needed_nodes(self.nodes, self.outputs)
+        needed = {*self.outputs, *(name for node in nodes for name in node.input)}
         old = self.network.graph
         known = {value.name: value for value in old.output}
         graph = helper.make_graph(
-            nodes[::-1],
+            nodes,
             old.name or "network",
             [value for value in old.input if value.name not in self.constants],
             [

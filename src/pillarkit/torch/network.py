@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pillarkit.model.graphs import attributes
 from pillarkit.model.shapes import network_input
 
 BATCH_NORM_MOMENTUM = 0.02
@@ -51,7 +52,7 @@ class Network(nn.Module):
         constants = {tensor.name: tensor for tensor in graph.initializer}
         self._nodes: list[tuple[str, list[str], str, Options]] = []
         for node in graph.node:
-            options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+            options = attributes(node)
             if node.op_type == "Constant" and "value" in options:
                 constants[node.output[0]] = options["value"]
             elif node.domain in ("", "ai.onnx") and node.op_type in _OPERATORS and len(node.output) == 1:
