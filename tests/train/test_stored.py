@@ -1,0 +1,61 @@
+"""A run written by an earlier release. It is never made again, and must keep resuming."""
+
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import pillarkit as pk
+from pillarkit.torch.network import Network
+from pillarkit.train import Options, train
+from pillarkit.train.build import make_plan
+from pillarkit.train.dataset import all_labels, read_frames
+from pillarkit.train.second_stage import new_refinement
+from tests.model.test_stored import STORED as MODELS
+from tests.train.conftest import Recorder
+
+STORED = Path(__file__).parent / "stored" / "format-1"
+
+
+def resume(out, steps, refine_steps):
+    shutil.copytree(STORED / "run", out, ignore=shutil.ignore_patterns("*.onnx"))
+    start, recorder = MODELS / "format-1-two-stages.onnx", Recorder()
+    options = Options(start_from=start, steps=steps, refine_steps=refine_steps, batch_size=1, workers=0)
+    return train(STORED / "data", out, options, recorder), [entry[:2] for entry in recorder.steps]
+
+
+def test_a_finished_run_gives_its_model_again(tmp_path):
+    (model, steps), expected = resume(tmp_path / "run", 3, 2), pk.Model.load(STORED / "run" / "model.onnx")
+    assert steps == []
+    assert model.description.encoder.layers == expected.description.encoder.layers
+    assert model.network.graph == expected.network.graph
+    assert model.description.refinement.graph().graph == expected.description.refinement.graph().graph
+
+
+def test_both_stages_go_on(tmp_path):
+    _, steps = resume(tmp_path / "run", 5, 3)
+    assert steps == [("First stage", 4), ("First stage", 5), ("Second stage", 3)]
+    for name, total in (("first-stage.pt", 5), ("second-stage.pt", 3)):
+        adam = torch.load(tmp_path / "run" / name, weights_only=True)["state"]["optimizer"]["adam"]
+        assert {int(moments["step"]) for moments in adam["state"].values()} == {total}
+
+
+def layout_of(network):
+    """A checkpoint knows a weight by its place among the graph's constants, and holds no graph."""
+    module = Network(network)
+    shapes = [(name, tuple(tensor.shape)) for name, tensor in module.state_dict().items()]
+    return zlib.crc32(repr((shapes, [node.op_type for node in network.graph.node])).encode())
+
+
+@pytest.mark.parametrize(
+    ("preset", "layout"), [("bundled", 0x69D055D7), ("standard", 0x969DFD3A), ("article", 0x969DFD3A)]
+)
+def test_presets_keep_the_layout_that_their_checkpoints_have(preset, layout):
+    plan = make_plan(all_labels(read_frames(STORED / "data")), Options(preset=preset))
+    assert layout_of(plan.model.network) == layout
+
+
+def test_the_second_stage_keeps_the_layout_that_its_checkpoints_have():
+    assert layout_of(new_refinement(4, 0).graph()) == 0xE28B992F
