@@ -48,6 +48,7 @@ class Result:
         index: Its number in a recording.
         found: None if it failed.
         error: Why it failed, in a line that names the input.
+        missing_package: If that is the cause.
         files: The content of its result files, by suffix.
     """
 
@@ -59,6 +60,7 @@ class Result:
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
     cloud: Cloud | None = None
     labels: kitti.LidarLabels | None = None
+    missing_package: str | None = None
 
     @property
     def place(self) -> str:
@@ -71,6 +73,7 @@ class Result:
         if isinstance(error, OSError) and error.strerror:
             cause = error.strerror if str(error.filename) == str(self.path) else f"{error.filename}: {error.strerror}"
         self.error, self.found, self.files = f"{self.place}: {' '.join(cause.split())}", None, {}
+        self.missing_package = error.name if isinstance(error, ModuleNotFoundError) else None
         return self
 
 

@@ -1,9 +1,10 @@
 """The `pillarkit` command. Each subcommand has a file, and imports what is slow to load only when it runs."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import pillarkit
 from pillarkit.cli.bench import bench
@@ -18,22 +19,44 @@ from pillarkit.cli.inspect import inspect
 from pillarkit.cli.quantize import quantize
 from pillarkit.cli.train import train
 
+
+class _BareFlags:
+    """Typer's help puts <bool> after a flag, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Group(_BareFlags, TyperGroup):
+    pass
+
+
+class _Command(_BareFlags, TyperCommand):
+    pass
+
+
 app = typer.Typer(
+    cls=_Group,
     help="LiDAR 3D detection on the CPU. Start with: pillarkit demo",
+    context_settings={"help_option_names": ["--help", "-h"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo)
-app.command()(detect)
-app.command()(inspect)
-app.command("import")(import_)
-app.command()(export)
-app.command("eval")(evaluate)
-app.command()(quantize)
-app.command()(train)
-app.command()(bench)
-app.command("compile")(compile_)
+app.command(cls=_Command)(demo)
+app.command(cls=_Command)(detect)
+app.command(cls=_Command)(inspect)
+app.command("import", cls=_Command)(import_)
+app.command(cls=_Command)(export)
+app.command("eval", cls=_Command)(evaluate)
+app.command(cls=_Command)(quantize)
+app.command(cls=_Command)(train)
+app.command(cls=_Command)(bench)
+app.command("compile", cls=_Command)(compile_)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """`pillarkit bench`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -7,13 +8,21 @@ import typer
 
 from pillarkit.cli import options
 from pillarkit.cli.console import print_note, print_table
+from pillarkit.cli.sensor_options import SensorOptions, with_sensor_options
 
 _STAGES = ("encode", "network", "decode", "nms", "refine", "total")
+_MOST_SCANS = 100
 
 
+@with_sensor_options
 def bench(
     inputs: Annotated[
-        list[Path] | None, typer.Argument(help="Scans to time.", show_default="simulated ones", metavar="[SCAN]...")
+        list[Path] | None,
+        typer.Argument(
+            help=f"Scans, folders or recordings; up to {_MOST_SCANS} scans are timed.",
+            show_default="simulated ones",
+            metavar="SCAN",
+        ),
     ] = None,
     model: Annotated[
         Path | None,
@@ -26,12 +35,14 @@ def bench(
     network: options.Network = None,
     backend_options: options.BackendOptions = None,
     threads: options.Threads = None,
+    *,
+    given: SensorOptions,
 ) -> None:
     """Time detection on this machine, beside OpenVINO and ONNX Runtime if they are installed."""
     import numpy as np
     from llvmlite.binding import get_host_cpu_name
 
-    from pillarkit import Detector, Model, get_num_threads, read
+    from pillarkit import Detector, Model, get_num_threads
     from pillarkit._cpu.target import UNIT
     from pillarkit.bench.measure import measure
     from pillarkit.bench.peers import installed_peers
@@ -42,7 +53,8 @@ def bench(
     ahead = [points[points[:, 0] > 1.2 * np.abs(points[:, 1])] for points in all_round]
     scan_sets: dict[str, list] = {"simulated, ahead": ahead, "simulated, all round": all_round}
     if inputs:
-        scan_sets = {f"{len(inputs)} given": [read(path) for path in inputs]}
+        clouds = list(itertools.islice(given.read(inputs), _MOST_SCANS))
+        scan_sets = {f"{len(clouds)} given": clouds}
     models: dict[str, Model | Path | None] = {model.name: model} if model else {"bundled": None}
     if model is None:
         models["standard PointPillars"] = standard_model(ahead[0])
@@ -58,6 +70,7 @@ def bench(
             network=network,
             backend_options=options.parse_backend_options(backend_options),
             point_range=limits,
+            sensor=given.sensor if inputs else None,
         )
         for scans_name, scans in scan_sets.items():
             print_note(f"Timing {model_name} on {scans_name} ...")

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pillarkit.cli import options, sensor_options
+from pillarkit.cli import options
 from pillarkit.cli.console import print_note
 from pillarkit.cli.options import MODEL_PANEL
 from pillarkit.cli.report import print_detections
+from pillarkit.cli.sensor_options import SensorOptions, with_sensor_options
 
 if TYPE_CHECKING:
     from pillarkit.batch import Job, Result
@@ -29,8 +30,9 @@ class Format(enum.StrEnum):
     parquet = "parquet"
 
 
+@with_sensor_options
 def detect(
-    inputs: Annotated[list[Path], typer.Argument(help="Scans, ROS recordings, folders or globs.", metavar="INPUT...")],
+    inputs: Annotated[list[Path], typer.Argument(help="Scans, ROS recordings, folders or globs.", metavar="INPUT")],
     model: options.ModelFile = None,
     out: Annotated[
         Path | None,
@@ -43,7 +45,8 @@ def detect(
     calib: Annotated[
         Path | None,
         typer.Option(
-            help="KITTI calibration file or folder, for --format kitti.", show_default="calib/ beside the scans' folder"
+            help="KITTI calibration file or folder, for --format kitti and KITTI's --labels.",
+            show_default="calib/ beside the scans' folder",
         ),
     ] = None,
     ray: Annotated[str | None, typer.Option(help="Run on this Ray cluster.", metavar="ADDRESS")] = None,
@@ -72,15 +75,8 @@ def detect(
     network: options.Network = None,
     backend_options: options.BackendOptions = None,
     threads: options.Threads = None,
-    topic: sensor_options.Topic = None,
-    height: sensor_options.Height = None,
-    axes: sensor_options.Axes = "flu",
-    rpy_degrees: sensor_options.Rpy = None,
-    units: sensor_options.Units = "m",
-    intensity_max: sensor_options.IntensityMax = None,
-    intensity_fill: sensor_options.IntensityFill = None,
-    origin: sensor_options.Origin = None,
-    columns: sensor_options.Columns = None,
+    *,
+    given: SensorOptions,
 ) -> None:
     """Find objects in LiDAR scans: .bin, PCD, PLY, LAS, LAZ, NPY, CSV, XYZ, ROS bags and MCAP.
 
@@ -103,7 +99,7 @@ def detect(
         point_range=options.parse_numbers("--range", point_range),
         score_threshold=score,
         refine=refine,
-        sensor=sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill),
+        sensor=given.sensor,
     )
     job = Job(
         detector,
@@ -114,9 +110,9 @@ def detect(
         rerun=rerun,
         calib=calib,
         labels=labels,
-        origin=options.parse_numbers("--origin", origin),
-        columns=columns,
-        topic=topic,
+        origin=given.position,
+        columns=given.columns,
+        topic=given.topic,
     )
     if job.skipped:
         print_note(f"Resuming: {out} already has the results of {job.skipped:,} of {job.total:,} scans")
@@ -137,7 +133,7 @@ def detect(
             print_note(f"Wrote {path}")
     if failed:
         if job.total > 1:
-            more = f" and {len(failed) - _MOST_LISTED:,} more, named above" * (len(failed) > _MOST_LISTED)
+            more = f" and {len(failed) - _MOST_LISTED:,} more" * (len(failed) > _MOST_LISTED)
             print_note(f"{job.total - done:,} of {job.total:,} scans failed: {'; '.join(failed[:_MOST_LISTED])}{more}")
         raise typer.Exit(1)
 
@@ -159,7 +155,9 @@ class _Printer:
 
     def show(self, result: "Result") -> None:
         if result.found is None:
-            print_note(f"error: {result.error}")
+            if result.missing_package not in self._noted:
+                print_note(f"error: {result.error}")
+            self._noted.update(filter(None, [result.missing_package]))
             return
         alone = self._job.total == 1
         suffix = next((suffix for suffix in result.files if suffix != ".png"), None)

@@ -5,22 +5,24 @@ from typing import Annotated
 
 import typer
 
-from pillarkit.cli import options, sensor_options
+from pillarkit.cli import options
 from pillarkit.cli.console import print_note
+from pillarkit.cli.sensor_options import SensorOptions, with_sensor_options
 
 _RARE = "For particular boards"
 
 
+@with_sensor_options
 def export(
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.", metavar="DIR")],
     target: Annotated[str, typer.Option(help="rknn, ascend, qnn, horizon, tensorrt or generic.")],
     model: Annotated[
-        Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="[MODEL]")
+        Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="MODEL")
     ] = None,
     int8: Annotated[bool, typer.Option("--int8", help="Quantize the network; the encoder stays in float.")] = False,
     calibrate: Annotated[
         list[Path] | None,
-        typer.Option(help="Your scans: a folder, a file or a quoted glob. May repeat.", metavar="SCANS"),
+        typer.Option(help="Your scans: a folder, a recording or a quoted glob. May repeat.", metavar="SCANS"),
     ] = None,
     scans: Annotated[int, typer.Option(help="How many of them to use, spread evenly.")] = 20,
     point_range: options.PointRange = None,
@@ -37,8 +39,8 @@ def export(
         int | None,
         typer.Option(help="Also write the encoder as a graph, for this many pillars.", rich_help_panel=_RARE),
     ] = None,
-    height: sensor_options.Height = None,
-    intensity_max: sensor_options.IntensityMax = None,
+    *,
+    given: SensorOptions,
 ) -> None:
     """Write a static network for an NPU or GPU toolchain, and report how well its boxes agree.
 
@@ -46,21 +48,20 @@ def export(
 
     pillarkit export --target tensorrt --range=0,-25.6,51.2,25.6 -o jetson
     """
-    from pillarkit import Sensor
     from pillarkit.export import export_model
 
     result = export_model(
         model,
         out,
         target=target,
-        calibrate=calibrate or None,
+        calibrate=given.read(calibrate) if calibrate else None,
         scans=scans,
         int8=int8,
         point_range=options.parse_numbers("--range", point_range),
         chip=chip,
         depth_to_space=depth_to_space,
         encoder_pillars=encoder_pillars,
-        sensor=Sensor(height=height, intensity_max=intensity_max),
+        sensor=given.sensor,
     )
     print(result)
     print_note(f"Wrote {out}")

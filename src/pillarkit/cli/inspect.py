@@ -11,29 +11,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pillarkit.cli import options, sensor_options
+from pillarkit.cli import options
 from pillarkit.cli.console import print_table, printable
+from pillarkit.cli.sensor_options import SensorOptions, with_sensor_options
 
 if TYPE_CHECKING:
     from pillarkit import Cloud, Model
     from pillarkit.detect.inspection import Inspection
 
 
+@with_sensor_options
 def inspect(
     source: Annotated[Path, typer.Argument(help="A scan, a recording, a folder or a model file.", metavar="INPUT")],
     model: options.ModelFile = None,
     index: Annotated[int, typer.Option(help="Which scan of a recording or a folder.", min=0)] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each scan or model.")] = False,
     point_range: options.PointRange = None,
-    topic: sensor_options.Topic = None,
-    height: sensor_options.Height = None,
-    axes: sensor_options.Axes = "flu",
-    rpy_degrees: sensor_options.Rpy = None,
-    units: sensor_options.Units = "m",
-    intensity_max: sensor_options.IntensityMax = None,
-    intensity_fill: sensor_options.IntensityFill = None,
-    origin: sensor_options.Origin = None,
-    columns: sensor_options.Columns = None,
+    *,
+    given: SensorOptions,
 ) -> None:
     """Show what a scan holds and what to do where it does not suit the model, or describe a model file.
 
@@ -44,8 +39,8 @@ def inspect(
     if source.suffix.lower() == ".onnx":
         _print_model(source, as_json)
         return
-    sensor = sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill)
-    scans = list(_read_samples(source, index, topic, columns, quiet=as_json))
+    sensor = given.sensor
+    scans = list(_read_samples(source, index, given.topic, given.columns, quiet=as_json))
 
     from pillarkit.detect.inspection import inspect_scan
     from pillarkit.model import BUNDLED_MODEL, Model
@@ -54,7 +49,7 @@ def inspect(
     if limits := options.parse_numbers("--range", point_range):
         loaded = loaded.with_range(limits)
     for chosen, cloud in scans:
-        facts = inspect_scan(cloud, loaded.description, sensor, options.parse_numbers("--origin", origin))
+        facts = inspect_scan(cloud, loaded.description, sensor, given.position)
         if as_json:
             about = {"scan": cloud.name, "topic": chosen, "time": cloud.time, "frame_id": cloud.frame_id}
             print(json.dumps(about | dataclasses.asdict(facts)))

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -50,8 +51,11 @@ def parse_backend_options(pairs: list[str] | None) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs or ())
 
 
-def parse_numbers(option: str, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(number) for number in text.replace(",", " ").split()]
-    except ValueError:
-        raise ValueError(f"{option} must be numbers parted by commas, got {text!r}") from None
+def parse_numbers(option: str, text: str | None, count: int | None = None) -> list[float] | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        numbers = [float(number) for number in text.replace(",", " ").split()]
+        if count in (None, len(numbers)):
+            return numbers
+    raise ValueError(f"{option} must be {f'{count} ' if count else ''}numbers parted by commas, got {text!r}")

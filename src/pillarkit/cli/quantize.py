@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from pillarkit.cli import sensor_options
 from pillarkit.cli.console import print_note
+from pillarkit.cli.sensor_options import SensorOptions, with_sensor_options
 
 
+@with_sensor_options
 def quantize(
     calibrate: Annotated[
         list[Path],
@@ -16,16 +17,12 @@ def quantize(
     ],
     out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.", metavar="FILE")],
     model: Annotated[
-        Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="[MODEL]")
+        Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="MODEL")
     ] = None,
     scans: Annotated[int, typer.Option(help="How many of them to use, spread evenly.")] = 32,
     float_share: Annotated[float, typer.Option(help="The share of the work that may stay in float.")] = 0.05,
-    height: sensor_options.Height = None,
-    axes: sensor_options.Axes = "flu",
-    rpy_degrees: sensor_options.Rpy = None,
-    units: sensor_options.Units = "m",
-    intensity_max: sensor_options.IntensityMax = None,
-    intensity_fill: sensor_options.IntensityFill = None,
+    *,
+    given: SensorOptions,
 ) -> None:
     """Make an int8 model for the CPU, and report how well its boxes agree with the float model's.
 
@@ -36,10 +33,10 @@ def quantize(
     from pillarkit.export.agreement import compare_boxes
     from pillarkit.export.calibration import load_scans
 
-    if out.exists() and any(given.exists() and out.samefile(given) for given in filter(None, [model, *calibrate])):
+    if out.exists() and any(path.exists() and out.samefile(path) for path in filter(None, [model, *calibrate])):
         raise ValueError(f"--out must be a new file, since quantizing cannot be undone, got the input {out}")
-    sensor = sensor_options.make_sensor(height, axes, rpy_degrees, units, intensity_max, intensity_fill)
-    clouds = load_scans(calibrate, scans)
+    sensor = given.sensor
+    clouds = load_scans(given.read(calibrate), scans)
     print_note(f"Calibrating on {len(clouds)} scan{'s' * (len(clouds) != 1)} ...")
     result = quantization.quantize(model, clouds, float_share=float_share, sensor=sensor)
     result.model.save(out)

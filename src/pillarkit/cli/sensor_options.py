@@ -1,5 +1,10 @@
-"""The options that describe a sensor and its files, for `detect` and `inspect`."""
+"""The options that describe a sensor and its files. Commands take them as one set, so that none lacks any."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -7,28 +12,73 @@ import typer
 from pillarkit.cli.options import SENSOR_PANEL, parse_numbers
 
 if TYPE_CHECKING:
-    from pillarkit import Sensor
+    from pillarkit import Cloud, Sensor
 
 
 def _option(text: str, default: str | bool = False, metavar: str | None = None) -> Any:
     return typer.Option(help=text, show_default=default, metavar=metavar, rich_help_panel=SENSOR_PANEL)
 
 
-Topic = Annotated[str | None, _option("The PointCloud2 topic of recordings.", "the only one")]
-Height = Annotated[float | None, _option("Metres from the ground up to the points' origin.", "estimated")]
-Axes = Annotated[str, _option("Where x, y and z point: forward, back, left, right, up or down.", True)]
-Rpy = Annotated[str | None, _option("The mount's roll, pitch and yaw; a positive pitch looks down.", metavar="R,P,Y")]
-Units = Annotated[str, _option("m, cm, mm, ft or in.", True)]
-IntensityMax = Annotated[float | None, _option("The top of the intensity scale, such as 255.")]
-IntensityFill = Annotated[float | None, _option("One intensity for all points, from 0 to 1, if they have none.")]
-Origin = Annotated[str | None, _option("The sensor's position, for map coordinates.", metavar="X,Y,Z")]
-Columns = Annotated[int | None, _option("Values a point in .bin files.", "counted")]
+@dataclasses.dataclass(frozen=True)
+class SensorOptions:
+    topic: Annotated[str | None, _option("The PointCloud2 topic of recordings.", "the only one")] = None
+    height: Annotated[float | None, _option("Metres from the ground up to the points' origin.", "estimated")] = None
+    axes: Annotated[str, _option("Where x, y and z point: forward, back, left, right, up or down.", True)] = "flu"
+    rpy_degrees: Annotated[
+        str | None, _option("The mount's roll, pitch and yaw; a positive pitch looks down.", metavar="R,P,Y")
+    ] = None
+    units: Annotated[str, _option("m, cm, mm, ft or in.", True)] = "m"
+    intensity_max: Annotated[float | None, _option("The top of the intensity scale, such as 255.")] = None
+    intensity_fill: Annotated[
+        float | None, _option("One intensity for all points, from 0 to 1, if they have none.")
+    ] = None
+    origin: Annotated[str | None, _option("The sensor's position, for map coordinates.", metavar="X,Y,Z")] = None
+    columns: Annotated[int | None, _option("Values a point in .bin files.", "counted")] = None
+
+    @property
+    def sensor(self) -> "Sensor":
+        from pillarkit._sensor import Sensor
+
+        angles: Any = parse_numbers("--rpy-degrees", self.rpy_degrees, 3) or (0, 0, 0)
+        return Sensor(
+            height=self.height,
+            axes=self.axes,
+            rpy_degrees=angles,
+            units=self.units,
+            intensity_max=self.intensity_max,
+            intensity_fill=self.intensity_fill,
+        )
+
+    @property
+    def position(self) -> list[float] | None:
+        return parse_numbers("--origin", self.origin, 3)
+
+    def read(self, sources: list[Path]) -> Iterator["Cloud"]:
+        """For uses that report no boxes: with --origin, the points come relative to it."""
+        import numpy as np
+
+        from pillarkit._cloud import as_cloud
+        from pillarkit.io import frames
+
+        position = self.position
+        if position is not None and not np.isfinite(position).all():
+            raise ValueError(f"origin must be finite, got {position}")
+        for cloud in frames(sources, columns=self.columns, topic=self.topic):
+            if position is not None:
+                cloud = dataclasses.replace(as_cloud(cloud, np.array(position)), origin=np.zeros(3))
+            yield cloud
 
 
-def make_sensor(
-    height: float | None, axes: str, rpy: str | None, units: str, top: float | None, fill: float | None
-) -> "Sensor":
-    from pillarkit._sensor import Sensor
+def with_sensor_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `SensorOptions` in place of the command's keyword argument `given`."""
+    fields, own = inspect.signature(SensorOptions).parameters, inspect.signature(command).parameters
+    shown = [parameter for name, parameter in {**own, **fields}.items() if name != "given"]
 
-    angles: Any = parse_numbers("--rpy-degrees", rpy) or (0, 0, 0)
-    return Sensor(height=height, axes=axes, rpy_degrees=angles, units=units, intensity_max=top, intensity_fill=fill)
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        given = SensorOptions(**{name: values.pop(name) for name in fields})
+        command(**values, given=given)
+
+    gather.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return gather

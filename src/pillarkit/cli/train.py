@@ -22,6 +22,7 @@ def train(
         typer.Argument(
             help="A folder with KITTI's velodyne/, label_2/ and calib/, or with scans in points/ and "
             "'x y z dx dy dz yaw class' lines in labels/.",
+            metavar="DATASET",
             show_default=False,
         ),
     ],
