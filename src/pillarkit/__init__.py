@@ -1,6 +1,6 @@
 """LiDAR 3D detection that installs with pip and runs fast on a CPU."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ __all__ = list(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
+        if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"pillarkit.{name}"):
+            return importlib.import_module(f"pillarkit.{name}")
         raise AttributeError(f"module 'pillarkit' has no attribute {name!r}")
     module = importlib.import_module(f"pillarkit.{_HOMES[name]}")
     globals()[name] = module if name == _HOMES[name] else getattr(module, name)

@@ -1,6 +1,7 @@
 """A point cloud, and how any array of points becomes one."""
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -60,6 +61,8 @@ def as_cloud(points: Points, origin: np.ndarray | None = None) -> Cloud:
     """Check `points` and make them float32 relative to `origin`, by default wherever keeps their precision."""
     if isinstance(points, Cloud):
         cloud = points
+    elif isinstance(points, str | os.PathLike):
+        raise ValueError(f"points must be a Cloud or an array, got the path {points}; open it with pillarkit.read")
     else:
         array = np.asarray(points)
         cloud = Cloud(array) if array.dtype.names is None else from_records(array)

@@ -117,3 +117,17 @@ def test_a_mistake_gets_one_line(command, arguments, cause):
 def test_a_missing_extra_names_its_install_command(command, monkeypatch, module, option, package):
     monkeypatch.setitem(sys.modules, module, None)
     assert command(f"{DETECT} kitti -o out {option}")[2].endswith(f"pip install {package}\n")
+
+
+def test_an_extra_that_many_files_need_is_named_once_and_the_others_are_done(command, monkeypatch):
+    for name in "ab":
+        Path(f"kitti/velodyne/{name}.las").write_bytes(writers.las(scan(0)))
+    monkeypatch.setitem(sys.modules, "laspy", None)
+    status, _, err = command(f"{DETECT} kitti -o out")
+    assert (status, err.count("'las' extra"), len(list(Path("out").glob("*.json")))) == (1, 1, 2)
+    assert "2 of 4 scans failed" in err
+
+
+def test_a_checkpoint_given_as_the_model_is_sent_to_import(command):
+    Path("epoch_80.pth").write_bytes(b"PK\x03\x04 and so on")
+    assert "pillarkit import" in command(f"detect {FIRST} -m epoch_80.pth")[2]

@@ -43,7 +43,10 @@ def read_boxes(path: StrPath, calibration: Calibration | None = None) -> LidarLa
     if calibration is not None:
         return to_lidar(labels, calibration)
     if len(labels):
-        raise ValueError(f"{path}: these are KITTI labels, in the camera's frame, so they need a calibration file")
+        raise ValueError(
+            f"{path}: these are KITTI labels, in the camera's frame, so they need a calibration file, "
+            "such as one of that name in calib/ beside the scans' folder"
+        )
     return LidarLabels(labels.camera_boxes, labels.names, labels.scores)
 
 

@@ -71,7 +71,10 @@ class Model:
             network = onnx.load_model_from_string(path.read_bytes())
             return cls(network, _read_description(network, verify))
         except (DecodeError, UnicodeError, json.JSONDecodeError, KeyError, TypeError):  # the last two from ONNX
-            raise ModelError(f"{path}: not a readable model file; it is damaged, cut short or not ONNX") from None
+            cause = "it is damaged, cut short or not ONNX"
+            if path.suffix.lower() in (".pth", ".pt", ".ckpt"):
+                cause = "`pillarkit import` makes one from a framework's checkpoint"
+            raise ModelError(f"{path}: not a readable model file; {cause}") from None
         except ValueError as error:
             raise ModelError(f"{path}: {one_line(error)}") from None
 
