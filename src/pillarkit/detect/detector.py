@@ -15,14 +15,15 @@ from pillarkit._cloud import Cloud, Points
 from pillarkit._cpu.threads import MAX_THREADS, get_num_threads
 from pillarkit._cpu.voxelize import Dropped
 from pillarkit._files import StrPath
+from pillarkit._sensor import Sensor
 from pillarkit.detect.backends import open_backend, open_cuda
 from pillarkit.detect.backends.protocol import Runtime
 from pillarkit.detect.decoder import Boxes, Decoder, away_from_sensor
-from pillarkit.detect.detections import Detections
 from pillarkit.detect.encoder import PillarEncoder, Pillars
 from pillarkit.detect.refiner import Refiner
-from pillarkit.detect.sensor import FittedScan, Sensor, fit_scan
+from pillarkit.detect.sensor import FittedScan, fit_scan
 from pillarkit.detect.stream import Steps, finish, stream
+from pillarkit.detections import Detections
 from pillarkit.model import BUNDLED_MODEL, Model
 
 _STAGES = ("encode", "network", "decode", "nms")

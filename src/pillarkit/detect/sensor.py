@@ -11,8 +11,7 @@ from pillarkit._cloud import Cloud, Points, as_cloud
 from pillarkit._cpu import ground
 from pillarkit._cpu.voxelize import Dropped
 from pillarkit._grid import FAR
-from pillarkit._sensor import METRES
-from pillarkit._sensor import Sensor as Sensor
+from pillarkit._sensor import METRES, Sensor
 from pillarkit.detect.intensity import model_columns, scale_intensity
 from pillarkit.model import Description
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pillarkit._cloud import Cloud, Points
 from pillarkit._files import StrPath
-from pillarkit.detect.detections import Detections
+from pillarkit.detections import Detections
 from pillarkit.io import read
 
 # One scan's detection, which pauses wherever another thread may take over.

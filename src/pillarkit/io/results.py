@@ -5,8 +5,8 @@ import io
 import json
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pillarkit.detect import Detections
+if TYPE_CHECKING:  # reading scans must not wait for Numba
+    from pillarkit.detections import Detections
 
 FORMAT_VERSION = 1
 BOX_COLUMNS = ("x", "y", "z", "dx", "dy", "dz", "yaw")

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from pillarkit import ops
-from pillarkit.detect.detector import Detector
-from pillarkit.detect.sensor import Sensor, fit_scan
+from pillarkit.detect import Detector, Sensor
+from pillarkit.detect.sensor import fit_scan
 from pillarkit.io.labels import LidarLabels
 from pillarkit.simulate.things import ROAD_USERS
 from pillarkit.train.build import GROUND_Z, Plan

@@ -11,8 +11,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from pillarkit._files import StrPath
-from pillarkit.detect.detector import Detector
-from pillarkit.detect.sensor import Sensor
+from pillarkit.detect import Detector, Sensor
 from pillarkit.evaluation import Report, evaluate_frames
 from pillarkit.io.labels import LidarLabels, read_labels
 from pillarkit.model import Model

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pillarkit import ops
-from pillarkit.detect.detections import Detections
-from pillarkit.detect.detector import Detector
-from pillarkit.detect.sensor import Sensor
+from pillarkit.detect import Detector, Sensor
+from pillarkit.detections import Detections
 from pillarkit.model import Model, Refinement
 from pillarkit.refine import regions
 from pillarkit.torch.network import Network

@@ -8,7 +8,7 @@ import numpy as np
 
 from pillarkit import ops
 from pillarkit._files import write_atomically
-from pillarkit.detect.detections import Detections
+from pillarkit.detections import Detections
 from pillarkit.io.kitti import as_field, read_boxes
 from pillarkit.io.labels import LidarLabels
 from pillarkit.train.geometry import turn_boxes, turn_points

@@ -4,7 +4,6 @@ import io
 import zlib
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,11 +13,9 @@ from pillarkit._checks import as_array, check_int
 from pillarkit._cloud import Cloud, Points, as_cloud
 from pillarkit._files import StrPath, write_atomically
 from pillarkit._sensor import METRES, Sensor
+from pillarkit.detections import Detections
+from pillarkit.io.labels import LidarLabels
 from pillarkit.ops import box_corners
-
-if TYPE_CHECKING:
-    from pillarkit.detect import Detections
-    from pillarkit.io.labels import LidarLabels
 
 Colour = tuple[int, int, int]
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
@@ -55,12 +52,12 @@ def class_colour(name: str) -> Colour:
 
 def draw_birds_eye(
     points: Points,
-    found: "Detections",
+    found: Detections,
     *,
     title: str = "",
     size: int = 1200,
     extent: ArrayLike | None = None,
-    labels: "LidarLabels | None" = None,
+    labels: LidarLabels | None = None,
     sensor: Sensor | None = None,
 ) -> Image.Image:
     """Draw points coloured by height, and boxes with their headings and scores.
@@ -112,7 +109,7 @@ def encode_picture(picture: Image.Image) -> bytes:
 
 
 def level_scene(
-    cloud: Cloud, found: "Detections", labels: "LidarLabels | None", sensor: Sensor
+    cloud: Cloud, found: Detections, labels: LidarLabels | None, sensor: Sensor
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The valid points, the detections' boxes and the labels': level, in metres, and from the cloud's origin."""
     xyz = sensor.level_points(cloud.points)[:, :3]
@@ -168,7 +165,7 @@ def _draw_points(picture: Image.Image, view: _View, xyz: np.ndarray) -> Image.Im
     return picture
 
 
-def _draw_boxes(draw: ImageDraw.ImageDraw, corners: np.ndarray, found: "Detections", font: Font) -> None:
+def _draw_boxes(draw: ImageDraw.ImageDraw, corners: np.ndarray, found: Detections, font: Font) -> None:
     corners = corners.clip(-1e5, 1e5)
     colours = [
         class_colour(name) if score >= _CONFIDENT else _faint(class_colour(name))
@@ -205,7 +202,7 @@ def _faint(colour: Colour) -> Colour:
 
 
 def _draw_header(
-    draw: ImageDraw.ImageDraw, view: _View, title: str, found: "Detections", labels: "LidarLabels | None", font: Font
+    draw: ImageDraw.ImageDraw, view: _View, title: str, found: Detections, labels: LidarLabels | None, font: Font
 ) -> None:
     draw.rectangle((0, 0, view.size[0], _HEADER - 1), (26, 31, 41))
     left = 12.0

@@ -1,7 +1,7 @@
 """Points and 3D boxes over time, for the Rerun viewer."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -9,11 +9,9 @@ from pillarkit._checks import import_extra
 from pillarkit._cloud import Points, as_cloud
 from pillarkit._files import StrPath, draft_of
 from pillarkit._sensor import Sensor
+from pillarkit.detections import Detections
+from pillarkit.io.labels import LidarLabels
 from pillarkit.viz.birds_eye import HEIGHT_PALETTE, LABEL_COLOUR, class_colour, height_levels, level_scene
-
-if TYPE_CHECKING:
-    from pillarkit.detect import Detections
-    from pillarkit.io.labels import LidarLabels
 
 
 class RerunRecording:
@@ -51,7 +49,7 @@ class RerunRecording:
     def close(self) -> None:
         self._stack.close()
 
-    def log(self, points: Points, found: "Detections", *, labels: "LidarLabels | None" = None) -> None:
+    def log(self, points: Points, found: Detections, *, labels: LidarLabels | None = None) -> None:
         """Add the next scan, on the timeline ``scan`` and, if it has a time, on ``time``."""
         cloud = as_cloud(points, self._origin)
         self._origin = cloud.origin

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pillarkit._cpu.voxelize import Dropped
+from pillarkit.ops import box_corners
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,5 @@ class Detections:
     @property
     def corners(self) -> np.ndarray:
         """``[K, 8, 3]``, in the order of `ops.box_corners`."""
-        from pillarkit.ops import box_corners
-
         corners, centres = box_corners(self.boxes), self.boxes[:, None, :3]
         return corners if self.tilt is None else ((corners - centres) @ self.tilt.T + centres).astype(corners.dtype)

@@ -10,10 +10,17 @@ import pillarkit as pk
 from pillarkit.model import BUNDLED_MODEL, Model, Refinement
 from pillarkit.refine.chain import Chain
 from pillarkit.refine.regions import apply_corrections, describe, encode_corrections
+from pillarkit.simulate import simulate_scan
 from pillarkit.torch.network import Network
 from pillarkit.train.graphs import refinement_network
 from tests import networks
-from tests.train.conftest import NEAR
+
+NEAR = (-25.6, -12.8, 25.6, 12.8)
+
+
+@pytest.fixture(scope="module")
+def scenes():
+    return [simulate_scan(seed, beams=32, columns=1024, reach=22) for seed in range(6)]
 
 
 @pytest.fixture(scope="module")
