@@ -8,11 +8,11 @@ import torch
 
 import pillarkit as pk
 from pillarkit.model import BUNDLED_MODEL, Model, Refinement
+from pillarkit.model.networks import refinement_network
 from pillarkit.refine.chain import Chain
 from pillarkit.refine.regions import apply_corrections, describe, encode_corrections
 from pillarkit.simulate import simulate_scan
 from pillarkit.torch.network import Network
-from pillarkit.train.graphs import refinement_network
 from tests import networks
 
 NEAR = (-25.6, -12.8, 25.6, 12.8)

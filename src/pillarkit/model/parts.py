@@ -62,6 +62,12 @@ class PillarGrid(_Part):
         height = self.point_range[5] - self.point_range[2]
         return make_grid((*self.pillar_size, height if height > 0 else 1.0), self.point_range, self.keep_low_edge)
 
+    @property
+    def canvas_shape(self) -> tuple[int, int]:
+        """Rows, which lie along y, and columns."""
+        columns, rows, _ = self.cells().shape
+        return rows, columns
+
 
 class EncoderLayer(_Part):
     """``relu(weight @ input + bias)``, with `weight` of shape ``[outputs, inputs]``."""
@@ -161,6 +167,10 @@ class Head(_Part):
         names = (self.class_output, self.box_output, self.direction_output)
         return tuple(name for name in names if name is not None)
 
+    def anchor_boxes(self) -> np.ndarray:
+        """``[anchors, 7]``, at x = y = 0."""
+        return np.array([(0, 0, anchor.z, *anchor.size, anchor.yaw) for anchor in self.anchors])
+
 
 class Selection(_Part):
     """Which anchors become detections.
@@ -237,6 +247,14 @@ class Description(_Part):
         if len(set(classes)) < len(classes) or not all(name.strip() and name.isprintable() for name in classes):
             raise ValueError(f"classes must be distinct, printable names, got {list(classes)}")
         return classes
+
+    def anchor_lattice(self, rows: int, columns: int) -> tuple[np.ndarray, np.ndarray]:
+        """The x and y of the first cell's anchors, and the steps from cell to cell, for head maps of this size."""
+        low, high = (np.array(self.grid.point_range)[[0, 1, 3, 4]] + self.head.anchor_margin).reshape(2, 2)
+        if self.head.placement == "corners":
+            return low, (high - low) / np.maximum([columns - 1, rows - 1], 1)
+        steps = (high - low) / (columns, rows)
+        return low + steps / 2, steps
 
     @property
     def output_channels(self) -> dict[str, int]:

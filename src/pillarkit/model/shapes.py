@@ -41,7 +41,7 @@ def check_network(network: onnx.ModelProto, description: Description) -> None:
     if missing := [name for name in outputs if name not in defined]:
         raise ValueError(f"the network is not valid: nothing makes its output {missing[0]!r}")
 
-    columns, rows, _ = description.grid.cells().shape
+    rows, columns = description.grid.canvas_shape
     probe = _Probe(network, description)
     if problem := probe.problem(rows, columns):
         working_columns, working_rows = probe.nearest_side(columns), probe.nearest_side(rows)
@@ -59,7 +59,7 @@ def check_network(network: onnx.ModelProto, description: Description) -> None:
 
 def head_sides(network: onnx.ModelProto, description: Description) -> tuple[int, int] | None:
     """The rows and columns of the head's maps, unless only running the network tells them."""
-    columns, rows, _ = description.grid.cells().shape
+    rows, columns = description.grid.canvas_shape
     shape = _Probe(network, description).shapes(rows, columns)[description.head.class_output]
     return (shape[2], shape[3]) if len(shape) == 4 and all(shape) else None
 
@@ -68,8 +68,8 @@ def with_fixed_sides(network: onnx.ModelProto, description: Description) -> onnx
     """A copy whose canvas has the grid's size, and whose outputs are the head's, in order. Accelerators need that."""
     fixed = onnx.ModelProto()
     fixed.CopyFrom(network)
-    (columns, rows, _), sides = description.grid.cells().shape, head_sides(network, description) or (None, None)
-    canvas, shape = network_input(fixed), [1, description.encoder.channels, rows, columns]
+    sides = head_sides(network, description) or (None, None)
+    canvas, shape = network_input(fixed), [1, description.encoder.channels, *description.grid.canvas_shape]
     canvas.CopyFrom(helper.make_tensor_value_info(canvas.name, onnx.TensorProto.FLOAT, shape))
     del fixed.graph.value_info[:], fixed.graph.output[:]
     for name, channels in description.output_channels.items():

@@ -29,7 +29,7 @@ class Batches(torch.utils.data.Dataset):
             _, _, bottom, _, _, top = grid.point_range
             limits = (0, 0, bottom, self._side * self._preset.tiles, self._side * size, top)
             self.canvas = description.replace(grid=grid.replace(point_range=limits))
-        columns, rows, _ = self.canvas.grid.cells().shape
+        rows, columns = self.canvas.grid.canvas_shape
         with torch.no_grad():
             canvas = torch.zeros(0, description.encoder.channels, rows, columns)  # only its shape is wanted
             name = description.head.class_output

@@ -12,8 +12,8 @@ from onnx import numpy_helper
 from pillarkit._features import expand_layout
 from pillarkit.io.labels import LidarLabels
 from pillarkit.model import Anchor, Description, Encoder, EncoderLayer, Head, Model, TrainedSensor
+from pillarkit.model.networks import NetworkBuilder, head_weights
 from pillarkit.model.presets import openpcdet_kitti
-from pillarkit.train.graphs import GraphBuilder, head_weights
 from pillarkit.train.options import Options
 from pillarkit.train.presets import PRESETS, Preset
 from pillarkit.train.sample import IGNORED, SCENERY
@@ -139,7 +139,7 @@ def _new_model(preset: Preset, classes: tuple[str, ...], anchors: tuple[Anchor, 
     description = Description(
         classes=classes, grid=preset.grid, encoder=encoder, head=head, selection=preset.selection, sensor=sensor
     )
-    graph = GraphBuilder(preset.channels, seed)
+    graph = NetworkBuilder(preset.channels, seed)
     return Model.assemble(graph.heads(preset.backbone(graph), description.output_channels), **dict(description))
 
 

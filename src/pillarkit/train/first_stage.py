@@ -40,7 +40,7 @@ class FirstStage(Trainable):
     def __init__(self, model: Model, canvas: Description, *, fresh: bool, paper: bool) -> None:
         super().__init__()
         self._description, self._fresh, self._paper = model.description, fresh, paper
-        self._columns, self._rows, _ = canvas.grid.cells().shape
+        self._rows, self._columns = canvas.grid.canvas_shape
         self.encoder = TrainableEncoder(model.description.encoder, fresh)
         self.network = Network(model.network).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from pillarkit.model import PillarGrid, Selection
+from pillarkit.model.networks import NetworkBuilder, compact_backbone, standard_backbone
 from pillarkit.model.presets import openpcdet_kitti
-from pillarkit.train.graphs import GraphBuilder, compact_backbone, standard_backbone
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Preset:
     point_fields: tuple[str, ...]
     features: tuple[str, ...] | str
     channels: int
-    backbone: Callable[[GraphBuilder], str]
+    backbone: Callable[[NetworkBuilder], str]
     classes: tuple[str, ...] = ("Car", "Pedestrian", "Cyclist")
     aliases: Mapping[str, str] = field(default_factory=dict)
     selection: Selection = field(default_factory=Selection)

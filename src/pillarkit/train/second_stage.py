@@ -12,10 +12,10 @@ from pillarkit import ops
 from pillarkit.detect import Detector, Sensor
 from pillarkit.detections import Detections
 from pillarkit.model import Model, Refinement
+from pillarkit.model.networks import refinement_network
 from pillarkit.refine import regions
 from pillarkit.torch.network import Network
 from pillarkit.train.batches import LEAST_POINTS, Batches
-from pillarkit.train.graphs import refinement_network
 from pillarkit.train.loop import Trainable
 from pillarkit.train.sample import IGNORED, count_points
 from pillarkit.train.targets import VEHICLE_LENGTH

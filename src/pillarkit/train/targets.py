@@ -27,16 +27,12 @@ class Targets(NamedTuple):
 
 
 class AnchorGrid:
-    """The anchors of a head whose maps have `rows` and `columns`."""
+    """The anchors of a head whose maps have `rows` and `columns`. Every cell has the same few `kinds` of anchor."""
 
     def __init__(self, description: Description, rows: int, columns: int) -> None:
-        head, extent = description.head, description.grid.point_range
-        low, high = np.add(extent[:2], head.anchor_margin[:2]), np.add(extent[3:5], head.anchor_margin[2:])
         self.shape = np.array([columns, rows])
-        centred = head.placement == "centers"
-        self.step = (high - low) / np.maximum(self.shape - (not centred), 1)
-        self.first = low + centred * self.step / 2
-        self.kinds = np.array([(0, 0, anchor.z, *anchor.size, anchor.yaw) for anchor in head.anchors], np.float32)
+        self.first, self.step = description.anchor_lattice(rows, columns)
+        self.kinds = description.head.anchor_boxes().astype(np.float32)
         self.count = rows * columns * len(self.kinds)
 
     def boxes(self, numbers: np.ndarray) -> np.ndarray:

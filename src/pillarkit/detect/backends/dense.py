@@ -86,7 +86,7 @@ class _Session:
             return _Lease(self._idle.pop(), self._idle)
         except IndexError:
             pass
-        columns, rows, _ = self._description.grid.cells().shape
+        rows, columns = self._description.grid.canvas_shape
         shape, dtype = self._input.shape(self._description.encoder.channels, rows, columns), np.dtype(self._input.dtype)
         check_output_size("the canvas", shape, dtype.itemsize)
         array = getattr(self._runtime, "allocate", np.empty)(shape, dtype)

@@ -28,13 +28,9 @@ class AnchorDecoder:
         """`sides` are the rows and columns of the head's maps."""
         head = self._head = description.head
         self._selection, self._classes = selection, len(description.classes)
-        limits, counts = np.array(description.grid.point_range)[[0, 1, 3, 4]] + head.anchor_margin, np.flip(sides)
-        centred = head.placement == "centers"
-        steps = (limits[2:] - limits[:2]) / (counts if centred else np.maximum(counts - 1, 1))
-        first = limits[:2] + steps / 2 * centred
-        anchors = [
-            (*first, anchor.z, *anchor.size, anchor.yaw, math.hypot(*anchor.size[:2])) for anchor in head.anchors
-        ]
+        (first, steps), boxes = description.anchor_lattice(*sides), head.anchor_boxes()
+        boxes[:, :2] = first
+        anchors = np.column_stack([boxes, np.hypot(boxes[:, 3], boxes[:, 4])])
         least = float(np.float32(least_logit(selection.score_threshold)))
         settings = *steps, head.direction_offset, least, selection.score_threshold, LARGEST_LOG_SIZE
         self._constants = [torch.tensor(np.array(values), device=device) for values in (anchors, settings)]
