@@ -20,6 +20,11 @@ LAYOUTS = {
 }
 
 
+def placeholder_fields(columns: int) -> tuple[str, ...]:
+    """Names for the columns of points that came with none."""
+    return (*AXES, *(f"column-{column}" for column in range(3, columns)))
+
+
 def expand_layout(layout: str | Sequence[str], fields: Sequence[str]) -> tuple[str, ...]:
     """One name a channel, from a name in `LAYOUTS` or a list in which ``"..."`` is every field after z."""
     if isinstance(layout, str):

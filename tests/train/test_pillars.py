@@ -4,7 +4,8 @@ import torch
 
 from pillarkit.detect.encoder import PillarEncoder
 from pillarkit.model import Encoder, EncoderLayer
-from pillarkit.train.pillars import TrainableEncoder, gather_pillars
+from pillarkit.train.encoder import TrainableEncoder
+from pillarkit.train.pillars import gather_pillars
 from tests import networks
 
 POINTS = networks.scattered_points(0, 3000)

@@ -6,10 +6,10 @@ from pillarkit._cpu.voxelize import LARGEST_VALUE
 from pillarkit.detect.decoder import Boxes, Decoder
 from pillarkit.model import Description, Refinement, Selection
 from pillarkit.refine.chain import Chain
-from pillarkit.refine.regions import OUTPUTS, SCORE, apply_corrections, describe, input_channels
+from pillarkit.refine.regions import OUTPUTS, apply_corrections, describe, final_scores, input_channels
 
 
-def second_stage(description: Description) -> tuple[Refinement, Selection]:
+def proposal_rules(description: Description) -> tuple[Refinement, Selection]:
     """The model's second stage, and how the first chooses proposals for it."""
     if description.refinement is None:
         raise ValueError("refine needs a model with a second stage; train one with pillarkit train --refine")
@@ -25,7 +25,7 @@ class Refiner:
     """`proposer` stands in for the detector's decoder, so that its threshold applies to the final scores."""
 
     def __init__(self, description: Description) -> None:
-        refinement, wider = second_stage(description)
+        refinement, wider = proposal_rules(description)
         self._refinement, self._selection = refinement, description.selection
         self._classes, self._fields = len(description.classes), len(description.encoder.point_fields)
         self._chain = Chain(refinement.graph(), refinement.cells[:2], input_channels(refinement, self._classes))
@@ -41,8 +41,7 @@ class Refiner:
             points = points[(np.abs(points[:, : self._fields]) <= LARGEST_VALUE).all(axis=1)]
         refinement = self._refinement
         outputs = self._chain(describe(refinement, points, proposals.boxes, proposals.labels, self._classes), threads)
-        own = 1 / (1 + np.exp(-np.nan_to_num(outputs[:, SCORE]).clip(-30, 30)))
-        scores = proposals.scores ** (1 - refinement.score_weight) * own**refinement.score_weight
+        scores = final_scores(refinement, proposals.scores, outputs)
         kept = scores >= self._selection.score_threshold
         boxes = apply_corrections(refinement, proposals.boxes[kept], outputs[kept])
         return self._final.suppress(Boxes(boxes, scores[kept], proposals.labels[kept]))

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from pillarkit._checks import as_array, check_output_size
 from pillarkit._cpu.decorate import decorate_voxels
 from pillarkit._cpu.threads import run_range
-from pillarkit._features import AXES, expand_layout, feature_table
+from pillarkit._features import expand_layout, feature_table, placeholder_fields
 from pillarkit._grid import make_grid
 
 _VALUES_PER_THREAD = 500_000
@@ -54,7 +54,7 @@ def decorate(
     kept = as_array("counts", counts, np.int64, (pillars,))
     if pillars and not 0 <= kept.min() <= kept.max() <= slots:
         raise ValueError(f"counts must be from 0 to the {slots} slots of voxels, got {kept.min()} to {kept.max()}")
-    fields = (*AXES, *(f"column-{column}" for column in range(3, columns)))
+    fields = placeholder_fields(columns)
     table = feature_table(expand_layout(layout, fields), fields)
     shape = (pillars, slots, len(table))
     check_output_size("the features", shape, 4)

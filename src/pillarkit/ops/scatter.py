@@ -48,7 +48,7 @@ def scatter(
     cells = _cells("coords", coords, len(values), sides)
     stale = None if clear is None else _cells("clear", clear, "V", sides)
 
-    canvas_shape = (*sides, channels) if channels_last else (*sides[:-2], channels, *sides[-2:])
+    canvas_shape = shape_of_canvas(sides, channels, channels_last)
     if out is None:
         if clear is not None:
             raise ValueError("clear names cells of out, but out was not given")
@@ -74,10 +74,18 @@ def scatter(
     return out
 
 
+def shape_of_canvas(sides: Sequence[int], channels: int, channels_last: bool) -> tuple[int, ...]:
+    return (*sides, channels) if channels_last else (*sides[:-2], channels, *sides[-2:])
+
+
+def columns_of_coords(sides: Sequence[int], coords_shape: tuple[int, ...]) -> int:
+    """Four for a batch. Otherwise three, unless the coords come without their z."""
+    return 4 if len(sides) == 3 else 2 if coords_shape[1:] == (2,) else 3
+
+
 def _cells(name: str, coords: ArrayLike, count: int | str, sides: tuple[int, ...]) -> np.ndarray:
     batched = len(sides) == 3
-    columns = 4 if batched else 2 if np.shape(coords)[1:] == (2,) else 3
-    rows = as_array(name, coords, np.int64, (count, columns))
+    rows = as_array(name, coords, np.int64, (count, columns_of_coords(sides, np.shape(coords))))
     cells = np.empty((len(rows), 2), np.int64)
     if (bad := flat_cells(rows, sides[0] if batched else 1, sides[-2], sides[-1], cells)) >= 0:
         raise ValueError(

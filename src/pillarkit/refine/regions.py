@@ -1,17 +1,22 @@
-"""What the second stage's network sees of a proposal, and what its outputs mean."""
+"""What the second stage's network sees of a proposal, and what its outputs mean.
+
+Functions that take a `library`, numpy or torch, serve the CPU, the GPU and training alike. They accept any leading
+axes, and make no tensor from Python values, which a CUDA graph could not capture.
+"""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from pillarkit._cloud import MAX_POINTS
 from pillarkit._cpu.jit import kernel
 from pillarkit.model import Refinement
 from pillarkit.ops import roiaware_pool3d
 
 # The outputs are seven box terms, then these two logits.
 SCORE, FLIP, OUTPUTS = 7, 8, 9
-TERM_UNIT = 0.1
-_EVERY_POINT = 2**31 - 1
+_TERM_UNIT, _LARGEST_TERM, _LARGEST_LOGIT = 0.1, 2, 30
 
 
 def input_channels(refinement: Refinement, classes: int) -> int:
@@ -26,42 +31,67 @@ def describe(
 
     A cell with points gives a one and their mean's offset from its middle, which keeps detail finer than the cells.
     """
-    regions = np.array(boxes, np.float32)
-    regions[:, 3:6] = _region_sizes(refinement, boxes)
-    means = roiaware_pool3d(regions, points, points, refinement.cells, _EVERY_POINT, "avg")
+    boxes = np.asarray(boxes, np.float32)
+    regions = regions_of(refinement, boxes)
+    means = roiaware_pool3d(regions, points, points, refinement.cells, MAX_POINTS, "avg")
     out = np.zeros((*means.shape[:3], input_channels(refinement, classes)), np.float32)
-    constants = np.column_stack([np.log(np.maximum(boxes[:, 3:6], 1e-3)), np.eye(classes)[labels], np.ones(len(boxes))])
-    _describe_cells(means, regions, constants.astype(np.float32), out)
+    _describe_cells(means, regions, proposal_channels(boxes, labels[:, None] == np.arange(classes)), out)
     return out
+
+
+def regions_of(refinement: Refinement, proposals: Any, library: Any = np) -> Any:
+    """The larger boxes whose points the network sees."""
+    return library.concatenate(
+        [proposals[..., :3], _region_sizes(refinement, proposals, library), proposals[..., 6:]], -1
+    )
+
+
+def proposal_channels(proposals: Any, is_class: Any, library: Any = np) -> Any:
+    """The last input channels, which are the same in every cell. `is_class` is bool ``[..., classes]``."""
+    sizes = library.log(proposals[..., 3:6].clip(min=1e-3))
+    return library.concatenate([sizes, is_class, library.ones_like(sizes[..., :1])], -1)
 
 
 def encode_corrections(
     refinement: Refinement, proposals: np.ndarray, boxes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The seven terms that turn `proposals` into `boxes`, and whether each must then be turned round."""
-    shift = ((boxes[:, 0] - proposals[:, 0]) + 1j * (boxes[:, 1] - proposals[:, 1])) * np.exp(-1j * proposals[:, 6])
-    shifts = np.column_stack([shift.real, shift.imag, boxes[:, 2] - proposals[:, 2]])
+    shifts = turned(boxes[:, :3] - proposals[:, :3], -proposals[:, 6])
     turn = boxes[:, 6] - proposals[:, 6]
-    terms = [shifts * 2 / _region_sizes(refinement, proposals), np.log(boxes[:, 3:6] / proposals[:, 3:6])]
-    return np.column_stack([*terms, (turn + math.pi / 2) % math.pi - math.pi / 2]) / TERM_UNIT, np.cos(turn) < 0
+    terms = [shifts * 2 / _region_sizes(refinement, proposals, np), np.log(boxes[:, 3:6] / proposals[:, 3:6])]
+    return np.column_stack([*terms, (turn + math.pi / 2) % math.pi - math.pi / 2]) / _TERM_UNIT, np.cos(turn) < 0
 
 
-def apply_corrections(refinement: Refinement, proposals: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    terms = np.nan_to_num(outputs[:, :7] * TERM_UNIT).clip(-2, 2)
-    shifts = terms[:, :3] * _region_sizes(refinement, proposals) / 2
-    shift = (shifts[:, 0] + 1j * shifts[:, 1]) * np.exp(1j * proposals[:, 6])
-    centers = proposals[:, :3] + np.column_stack([shift.real, shift.imag, shifts[:, 2]])
-    yaws = proposals[:, 6] + terms[:, 6] + math.pi * (outputs[:, FLIP] > 0)
-    sizes = proposals[:, 3:6] * np.exp(terms[:, 3:6])
-    return np.column_stack([centers, sizes, (yaws + math.pi) % math.tau - math.pi]).astype(np.float32)
+def apply_corrections(refinement: Refinement, proposals: Any, outputs: Any, library: Any = np) -> Any:
+    """The boxes that the network's `outputs` make of `proposals`."""
+    terms = library.nan_to_num(outputs[..., :7] * _TERM_UNIT).clip(-_LARGEST_TERM, _LARGEST_TERM)
+    shifts = turned(terms[..., :3] * _region_sizes(refinement, proposals, library) / 2, proposals[..., 6], library)
+    sizes = proposals[..., 3:6] * library.exp(terms[..., 3:6])
+    yaws = proposals[..., 6:] + terms[..., 6:]
+    yaws = library.where(outputs[..., FLIP, None] > 0, yaws + math.pi, yaws)
+    return library.concatenate([proposals[..., :3] + shifts, sizes, (yaws + math.pi) % math.tau - math.pi], -1)
 
 
-def _region_sizes(refinement: Refinement, boxes: np.ndarray) -> np.ndarray:
-    return boxes[:, 3:6] * refinement.growth + refinement.margin
+def final_scores(refinement: Refinement, proposal_scores: Any, outputs: Any, library: Any = np) -> Any:
+    """The weighted geometric mean of the two stages' scores."""
+    own = 1 / (1 + library.exp(-library.nan_to_num(outputs[..., SCORE]).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)))
+    return proposal_scores ** (1 - refinement.score_weight) * own**refinement.score_weight
+
+
+def turned(vectors: Any, angles: Any, library: Any = np) -> Any:
+    """``[..., 3]`` turned about z, from +x towards +y."""
+    x, y, cos, sin = vectors[..., 0], vectors[..., 1], library.cos(angles), library.sin(angles)
+    return library.stack([x * cos - y * sin, x * sin + y * cos, vectors[..., 2]], -1)
+
+
+def _region_sizes(refinement: Refinement, proposals: Any, library: Any) -> Any:
+    grown = proposals[..., 3:6] * refinement.growth
+    return library.stack([grown[..., axis] + margin for axis, margin in enumerate(refinement.margin)], -1)
 
 
 @kernel
 def _describe_cells(means: np.ndarray, regions: np.ndarray, constants: np.ndarray, out: np.ndarray) -> None:
+    """Fill the zeroed `out`. Pooling leaves the mean of an empty cell at exactly 0."""
     count, along, across, up, _ = means.shape
     for region in range(count):
         cos, sin = math.cos(regions[region, 6]), math.sin(regions[region, 6])

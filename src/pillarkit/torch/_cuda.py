@@ -22,6 +22,7 @@ from pillarkit._triton.scatter import scatter as paint
 from pillarkit._triton.voxelize import bin_points, fill_voxels
 from pillarkit.ops._arguments import MAX_ROWS, check_faces
 from pillarkit.ops.roiaware_pool3d import check_options
+from pillarkit.ops.scatter import shape_of_canvas
 from pillarkit.torch._tensors import to_array, working_type
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -111,8 +112,7 @@ def voxelize(points: Tensor, size: list[float], extent: list[float], slots: int 
 
 
 def scatter(features: Tensor, coords: Tensor, shape: list[int], channels_last: bool) -> Tensor:
-    channels = features.shape[1]
-    canvas = features.new_empty((*shape, channels) if channels_last else (*shape[:-2], channels, *shape[-2:]))
+    canvas = features.new_empty(shape_of_canvas(shape, features.shape[1], channels_last))
     places = (coords if coords.dtype == torch.int32 else coords.long()).contiguous()
     fits = paint(_as_bits(features), places, shape, _as_bits(canvas), channels_last)
     # As in torch's own indexing, the GPU raises this, so that the host need not wait.

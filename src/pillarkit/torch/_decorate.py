@@ -8,10 +8,18 @@ from torch import Tensor
 
 from pillarkit import ops
 from pillarkit._checks import check_shape
-from pillarkit._features import AXES, DISTANCE, FROM_CENTER, FROM_MEAN, LEADING_NORM, expand_layout, feature_table
+from pillarkit._features import (
+    DISTANCE,
+    FROM_MEAN,
+    LEADING_NORM,
+    expand_layout,
+    feature_table,
+    placeholder_fields,
+)
 from pillarkit._grid import make_grid
 from pillarkit.torch._registry import define
 from pillarkit.torch._tensors import as_floats, check_tensors, from_array, to_array, working_type
+from pillarkit.torch.encoder import point_features
 
 
 def decorate(
@@ -29,16 +37,12 @@ def decorate(
         raise ValueError(f"voxels must have shape (V, P, 3 or more), got {tuple(voxels.shape)}")
     check_shape("coords", coords.shape, (voxels.shape[0], 3))
     check_shape("counts", counts.shape, (voxels.shape[0],))
-    names = ",".join(expand_layout(layout, _fields(voxels)))
+    names = ",".join(expand_layout(layout, placeholder_fields(voxels.shape[2])))
     return _decorate(voxels, coords, counts, as_floats(voxel_size), as_floats(point_range), names)
 
 
-def _fields(voxels: Tensor) -> tuple[str, ...]:
-    return (*AXES, *(f"column-{column}" for column in range(3, voxels.shape[2])))
-
-
 def _table(voxels: Tensor, names: str) -> list[list[int]]:
-    return feature_table(names.split(","), _fields(voxels)).tolist()
+    return feature_table(names.split(","), placeholder_fields(voxels.shape[2])).tolist()
 
 
 def _padding(voxels: Tensor, counts: Tensor) -> Tensor:
@@ -58,14 +62,8 @@ def _decorate_anywhere(
     # Axis by axis, since making a tensor of the sizes would wait for the device.
     axes = zip(coords.flip(1).to(points.dtype).unbind(1), bounds[1].tolist(), bounds[3].tolist(), strict=True)
     centres = torch.stack([cell * side + first for cell, side, first in axes], 1)
-    sources = {FROM_MEAN: _from_mean(points[..., :3], counts), FROM_CENTER: points[..., :3] - centres[:, None]}
-    channels: list[Tensor] = []
-    for kind, column in _table(voxels, names):
-        if kind in (DISTANCE, LEADING_NORM):
-            channels.append((points[..., :3] if kind == DISTANCE else torch.stack(channels[:3], 2)).norm(dim=2))
-        else:
-            channels.append(sources.get(kind, points)[..., column])
-    return torch.stack(channels, 2).masked_fill(padding, 0)
+    offsets = _from_mean(points[..., :3], counts), points[..., :3] - centres[:, None]
+    return point_features(_table(voxels, names), points, *offsets).masked_fill(padding, 0)
 
 
 def _decorate_cpu(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pillarkit import ops
 from pillarkit._checks import check_int, check_shape
+from pillarkit.ops.scatter import columns_of_coords, shape_of_canvas
 from pillarkit.torch._registry import define
 from pillarkit.torch._tensors import check_tensors, fixed, from_array, to_array, to_bits
 
@@ -19,8 +20,7 @@ def scatter(features: Tensor, coords: Tensor, shape: Sequence[int], *, channels_
         raise ValueError(f"shape must be (rows, columns) or (frames, rows, columns), got {shape!r}")
     sides = [check_int("each side of shape", fixed(side), 1) for side in shape]
     check_shape("features", features.shape, ("V", "C"))
-    columns = 4 if len(sides) == 3 else 2 if coords.shape[1:] == (2,) else 3
-    check_shape("coords", coords.shape, (features.shape[0], columns))
+    check_shape("coords", coords.shape, (features.shape[0], columns_of_coords(sides, coords.shape)))
     return _scatter(features, coords, sides, channels_last)
 
 
@@ -31,8 +31,7 @@ def _scatter_cpu(features: Tensor, coords: Tensor, shape: list[int], channels_la
 
 
 def _scatter_fake(features: Tensor, coords: Tensor, shape: list[int], channels_last: bool) -> Tensor:
-    channels = features.shape[1]
-    return features.new_empty((*shape, channels) if channels_last else (*shape[:-2], channels, *shape[-2:]))
+    return features.new_empty(shape_of_canvas(shape, features.shape[1], channels_last))
 
 
 def _cells(coords: Tensor) -> tuple[Tensor, ...]:

@@ -10,8 +10,8 @@ from torch.nn import functional
 from pillarkit.model import Description, Model
 from pillarkit.torch import iou_3d, scatter
 from pillarkit.torch.network import Network
+from pillarkit.train.encoder import TrainableEncoder
 from pillarkit.train.loop import Trainable
-from pillarkit.train.pillars import TrainableEncoder
 
 _ALPHA = 0.25
 _BOX_WEIGHT, _DIRECTION_WEIGHT, _BACKGROUND_WEIGHT = 2.0, 0.2, 0.4

@@ -106,8 +106,7 @@ def _choose_proposals(
 def _disturb(boxes: np.ndarray, strengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     noise = rng.normal(0, _JITTER, (len(boxes), 7)) * strengths[:, None]
     shifts = noise[:, :3] * np.minimum(boxes[:, 3:6] + (0.4, 0.4, 0), 5)
-    shift = (shifts[:, 0] + 1j * shifts[:, 1]) * np.exp(1j * boxes[:, 6])
-    centers = boxes[:, :3] + np.column_stack([shift.real, shift.imag, shifts[:, 2]])
+    centers = boxes[:, :3] + regions.turned(shifts, boxes[:, 6])
     yaws = boxes[:, 6] + noise[:, 6] + math.pi * (rng.random(len(boxes)) < 0.2)
     return np.column_stack([centers, np.maximum(boxes[:, 3:6] * np.exp(noise[:, 3:6]), 0.01), yaws]).astype(np.float32)
 

@@ -14,6 +14,7 @@ from pillarkit._triton import obstacle
 from pillarkit.detect.backends.cuda.replay import Replayer
 from pillarkit.detect.decoder import Boxes
 from pillarkit.model import Model
+from pillarkit.torch._tensors import to_array
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 _SWITCH = {"true": True, "false": False}
@@ -48,9 +49,7 @@ class CudaBackend:
     @staticmethod
     def on_host(points: Any) -> Any:
         """A tensor as an array: the checks of a scan's frame and scales run on the CPU."""
-        if not isinstance(points, Tensor):
-            return points
-        return (points.float() if points.dtype == torch.bfloat16 else points).numpy(force=True)
+        return to_array(points) if isinstance(points, Tensor) else points
 
 
 def _choose_device(name: object) -> torch.device:

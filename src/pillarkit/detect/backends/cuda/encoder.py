@@ -3,16 +3,16 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pillarkit._cloud import MAX_POINTS
-from pillarkit._features import DISTANCE, FROM_CENTER, FROM_MEAN, LEADING_NORM, RAW, feature_table
+from pillarkit._features import feature_table
 from pillarkit._triton.encode import encode_linear
 from pillarkit._triton.groups import reduce_groups
 from pillarkit._triton.scatter import scatter
 from pillarkit._triton.voxelize import Bins, bin_points
 from pillarkit.detect.encoder import is_linear, linear_terms
 from pillarkit.model import Encoder, PillarGrid
+from pillarkit.torch.encoder import point_features, run_layers, with_floor
 
 
 class CanvasEncoder:
@@ -54,31 +54,17 @@ class CanvasEncoder:
     def _encode_layers(self, points: Tensor, bins: Bins) -> Tensor:
         """Any features and layers. Every point is encoded, and the pillars read only those that they keep."""
 
-        def per_pillar(values: Tensor, mean: bool) -> Tensor:
+        def per_pillar(values: Tensor, mean: bool = False) -> Tensor:
             out = values.new_empty(len(bins.coords), values.shape[1])
             reduce_groups(bins.groups, values.contiguous(), mean, out)
             return out
 
         pillar, xyz = bins.point_voxel.clamp(min=0), points[:, :3]
         centres = bins.coords.flip(1) * self._bounds[1] + self._bounds[3]
-        sources = {
-            RAW: points,
-            FROM_MEAN: xyz - per_pillar(xyz, True).index_select(0, pillar),
-            FROM_CENTER: xyz - centres.index_select(0, pillar),
-        }
-        channels: list[Tensor] = []
-        for kind, column in self._table:
-            if kind in (DISTANCE, LEADING_NORM):
-                channels.append((xyz if kind == DISTANCE else torch.stack(channels[:3], 1)).norm(dim=1))
-            else:
-                channels.append(sources[kind][:, column])
-
-        values, padding = torch.stack(channels, 1), points.new_zeros(len(bins.coords), len(channels))
-        full = bins.groups.counts[:, None] == self._max_points
-        for number, layer in enumerate(self._layers, 1):
-            values, padding = (functional.linear(inputs, *layer).relu_() for inputs in (values, padding))
-            final, best = number == len(self._layers), per_pillar(values, False)
-            best = torch.where(full, best, best.maximum(self._floor if final and self._floor is not None else padding))
-            if not final:
-                values, padding = torch.cat([values, best.index_select(0, pillar)], 1), torch.cat([padding, best], 1)
-        return best
+        means = per_pillar(xyz, True)
+        features = point_features(
+            self._table, points, xyz - means.index_select(0, pillar), xyz - centres.index_select(0, pillar)
+        )
+        full = bins.groups.counts == self._max_points
+        best, padding = run_layers(self._layers, features, pillar, full, per_pillar)
+        return with_floor(best, padding if self._floor is None else self._floor, full)

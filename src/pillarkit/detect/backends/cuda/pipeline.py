@@ -7,7 +7,7 @@ from pillarkit.detect.backends.cuda.decoder import AnchorDecoder
 from pillarkit.detect.backends.cuda.encoder import CanvasEncoder
 from pillarkit.detect.backends.cuda.network import DeviceNetwork
 from pillarkit.detect.backends.cuda.refiner import BoxRefiner
-from pillarkit.detect.refiner import second_stage
+from pillarkit.detect.refiner import proposal_rules
 from pillarkit.model import Model
 
 
@@ -20,7 +20,7 @@ class Pipeline:
         self._network = DeviceNetwork(model.network, device, dtype)
         self._selection, self._refiner = description.selection, None
         if refine:
-            refinement, self._selection = second_stage(description)
+            refinement, self._selection = proposal_rules(description)
             self._refiner = BoxRefiner(description, refinement, device, dtype)
         self._decoder: AnchorDecoder | None = None
 

@@ -1,4 +1,4 @@
-"""The second stage, by the rules of `detect.refiner` and `refine.regions`."""
+"""The second stage on rows of fixed size. Its rules are in `refine.regions`."""
 
 import math
 
@@ -12,14 +12,13 @@ from pillarkit._triton import roiaware_pool3d
 from pillarkit.detect.backends.cuda.decoder import Rows, survivors
 from pillarkit.detect.backends.cuda.network import DeviceNetwork
 from pillarkit.model import Description, Refinement
-from pillarkit.refine.regions import FLIP, OUTPUTS, SCORE, TERM_UNIT
+from pillarkit.refine.regions import OUTPUTS, apply_corrections, final_scores, proposal_channels, regions_of, turned
 
 
 class BoxRefiner:
     def __init__(self, description: Description, refinement: Refinement, device: torch.device, dtype: torch.dtype):
         self._refinement, self._selection, self._dtype = refinement, description.selection, dtype
         self._network = DeviceNetwork(refinement.graph(), device, dtype)
-        self._margin = torch.tensor(refinement.margin, dtype=torch.float32, device=device)
         self._cells = torch.tensor(refinement.cells, dtype=torch.float32, device=device)
         indices = torch.meshgrid(*(torch.arange(side, device=device) for side in refinement.cells), indexing="ij")
         self._middles = 2 * torch.stack(indices, 3) + 1
@@ -30,8 +29,7 @@ class BoxRefiner:
         refinement, (boxes, scores, labels) = self._refinement, proposals
         unused = scores < 0
         boxes = boxes.masked_fill(unused[..., None], 0)
-        sizes = boxes[..., 3:6] * refinement.growth + self._margin
-        regions = torch.cat([boxes[..., :3], sizes, boxes[..., 6:]], 2)
+        regions = regions_of(refinement, boxes, torch)
         valid = (points.abs() <= float(LARGEST_VALUE)).all(2, keepdim=True)
         xyz, cells = points[..., :3].masked_fill(~valid, math.nan).contiguous(), Cells(refinement.cells, MAX_POINTS)
         frames = zip(regions.masked_fill(unused[..., None], 0), xyz, strict=True)
@@ -41,31 +39,17 @@ class BoxRefiner:
         (outputs,) = self._network.run(maps.to(self._dtype)).values()
         if outputs.shape[1:] != (1, 1, OUTPUTS):
             raise ValueError(f"the second stage's network must end in one cell of {OUTPUTS}, got {outputs.shape[1:]}")
-        outputs = outputs.view(*scores.shape, OUTPUTS).float().nan_to_num()
-        own = outputs[..., SCORE].clamp(-30, 30).sigmoid()
-        scores = scores ** (1 - refinement.score_weight) * own**refinement.score_weight
+        outputs = outputs.view(*scores.shape, OUTPUTS).float()
+        scores = final_scores(refinement, scores, outputs, torch)
         scores = scores.masked_fill(unused | (scores < self._selection.score_threshold), -1)
-        return survivors(Rows(_correct(boxes, sizes, outputs), scores, labels), self._selection)
+        return survivors(Rows(apply_corrections(refinement, boxes, outputs, torch), scores, labels), self._selection)
 
     def _describe(self, means: Tensor, regions: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+        """What the CPU's kernel does for `regions.describe`."""
         regions = regions[:, None, None, None]
-        offsets = _turn(means - regions[..., :3], -regions[..., 6])
+        offsets = turned(means - regions[..., :3], -regions[..., 6], torch)
         offsets = (offsets / regions[..., 3:6] * 2 + 1) * self._cells - self._middles
         empty = (means == 0).all(4, keepdim=True)
         per_height = torch.cat([torch.ones_like(offsets[..., :1]), offsets], 4).masked_fill_(empty, 0).flatten(3)
-        flags = (labels[:, None] == self._classes).float()
-        constants = torch.cat([boxes[:, 3:6].clamp(min=1e-3).log(), flags, torch.ones_like(flags[:, :1])], 1)
+        constants = proposal_channels(boxes, labels[:, None] == self._classes, torch)
         return torch.cat([per_height, constants[:, None, None].expand(*per_height.shape[:3], -1)], 3)
-
-
-def _turn(vectors: Tensor, angle: Tensor) -> Tensor:
-    (x, y, z), cos, sin = vectors.unbind(-1), angle.cos(), angle.sin()
-    return torch.stack([x * cos - y * sin, x * sin + y * cos, z], -1)
-
-
-def _correct(boxes: Tensor, region_sizes: Tensor, outputs: Tensor) -> Tensor:
-    terms = (outputs[..., :7] * TERM_UNIT).clamp(-2, 2)
-    centres = boxes[..., :3] + _turn(terms[..., :3] * region_sizes / 2, boxes[..., 6])
-    yaws = boxes[..., 6:].double() + terms[..., 6:] + (outputs[..., FLIP, None] > 0).double() * math.pi
-    yaws = (yaws + math.pi) % math.tau - math.pi
-    return torch.cat([centres, boxes[..., 3:6] * terms[..., 3:6].exp(), yaws.float()], 2)

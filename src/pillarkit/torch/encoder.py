@@ -1,0 +1,50 @@
+"""The pillar encoder's steps as plain tensor operations, for `decorate`, the backend "cuda" and training."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pillarkit._features import DISTANCE, FROM_CENTER, FROM_MEAN, LEADING_NORM, RAW
+
+
+def point_features(table: Sequence[Sequence[int]], points: Tensor, from_mean: Tensor, from_center: Tensor) -> Tensor:
+    """``[..., channels]`` as a `feature_table` lists them, from points and their offsets within their pillars."""
+    sources = {RAW: points, FROM_MEAN: from_mean, FROM_CENTER: from_center}
+    channels: list[Tensor] = []
+    for kind, column in table:
+        if kind in (DISTANCE, LEADING_NORM):
+            channels.append((points[..., :3] if kind == DISTANCE else torch.stack(channels[:3], -1)).norm(dim=-1))
+        else:
+            channels.append(sources[kind][..., column])
+    return torch.stack(channels, -1)
+
+
+def run_layers(
+    layers: Sequence[tuple[Tensor, Tensor]],
+    features: Tensor,
+    pillars: Tensor,
+    full: Tensor,
+    maxima: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor]:
+    """Each pillar's maximum over its points after the last layer, and what a slot of padding gives there.
+
+    Args:
+        layers: Each one's weight and bias, as in `model.Encoder`.
+        features, pillars: ``[N, K]``, and each point's pillar.
+        full: bool ``[V]``, the pillars that have no padding.
+        maxima: From a row for each point to each pillar's maximum.
+    """
+    (weight, bias), *others = layers
+    values, padding = functional.linear(features, weight, bias).relu_(), bias.relu().expand(len(full), -1)
+    for layer in others:
+        best = with_floor(maxima(values), padding, full)
+        values = functional.linear(torch.cat([values, best.index_select(0, pillars)], 1), *layer).relu_()
+        padding = functional.linear(torch.cat([padding, best], 1), *layer).relu_()
+    return maxima(values), padding
+
+
+def with_floor(best: Tensor, floor: Tensor, full: Tensor) -> Tensor:
+    """The frameworks take their maximum over the padding too. Nothing is left below 0."""
+    return torch.maximum(best, floor.relu() * ~full[:, None])
