@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pillarkit import ops
+from pillarkit import Cloud, ops
 from pillarkit.train import augment
 from pillarkit.train.paste import Bank, cut_out_objects
 from pillarkit.train.sample import Sample, Survey, count_points
@@ -85,7 +85,8 @@ def test_a_teacher_that_looks_ahead_labels_all_round(scenes):
     numbers = np.arange(len(boxes))
     points = np.concatenate([scenes[0].points, np.c_[boxes[:, :3], 100 + numbers], np.c_[ahead, 200 + numbers]])
 
-    def teacher(view):
+    def teacher(cloud):
+        view = cloud.points
         assert (view[:, 0] > 0).all()
         marks = {int(row[3]): row[:3] for row in view[view[:, 3] > 2]}
         seen = [
@@ -94,7 +95,7 @@ def test_a_teacher_that_looks_ahead_labels_all_round(scenes):
         found = np.array([[*at, *boxes[n, 3:6], np.arctan2(way[1], way[0])] for n, at, way in seen]).reshape(-1, 7)
         return SimpleNamespace(boxes=found, scores=np.full(len(found), 0.8), names=np.full(len(found), "Car"))
 
-    found = label_scan(teacher, points, mirrors=True)
+    found = label_scan(teacher, Cloud(points), mirrors=True)
     overlaps = ops.iou_3d(boxes, found.boxes)
     assert len(found) == len(boxes)
     assert overlaps.max(axis=1).min() > 0.999

@@ -7,8 +7,9 @@ import pillarkit as pk
 from pillarkit.io.labels import LidarLabels
 from pillarkit.model import BUNDLED_MODEL
 from pillarkit.train import Options, train
-from pillarkit.train.build import make_plan
 from pillarkit.train.dataset import open_dataset, weigh_by_drive
+from pillarkit.train.plan import make_plan
+from tests import networks
 from tests.evaluation.samples import CALIBRATION, CAR, DONT_CARE, FORKLIFT
 
 
@@ -147,3 +148,11 @@ def test_vans_and_trucks_are_never_background():
 def test_bad_options_are_named(streets, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         train(streets, tmp_path, Options(**options))
+
+
+def test_a_class_with_a_space_in_its_name_is_the_labels_one(tmp_path):
+    networks.pointpillars().model(classes=("Car", "traffic cone", "Cyclist")).save(tmp_path / "start.onnx")
+    plan = make_plan(
+        labels_named("traffic_cone"), Options(start_from=tmp_path / "start.onnx", classes=["traffic cone"])
+    )
+    assert plan.labels_of(["traffic_cone"]).tolist() == [0]

@@ -10,8 +10,8 @@ import torch
 import pillarkit as pk
 from pillarkit.torch.network import Network
 from pillarkit.train import Options, train
-from pillarkit.train.build import make_plan
 from pillarkit.train.dataset import all_labels, read_frames
+from pillarkit.train.plan import make_plan
 from pillarkit.train.second_stage import new_refinement
 from tests.model.test_stored import STORED as MODELS
 from tests.train.conftest import Recorder

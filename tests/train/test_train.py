@@ -13,16 +13,16 @@ import torch
 
 import pillarkit as pk
 from pillarkit.cli.train_progress import ConsoleReporter
-from pillarkit.model import BUNDLED_MODEL, Model
+from pillarkit.model import BUNDLED_MODEL, Model, TrainedSensor
 from pillarkit.torch.network import Network
 from pillarkit.train import Options, loop, train
 from pillarkit.train.batches import Batches
-from pillarkit.train.build import make_plan
 from pillarkit.train.checkpoint import load_checkpoint, save_checkpoint
 from pillarkit.train.dataset import all_labels, open_dataset
 from pillarkit.train.first_stage import Batch, FirstStage, decode_boxes
 from pillarkit.train.material import Material
 from pillarkit.train.pillars import gather_pillars
+from pillarkit.train.plan import make_plan
 from pillarkit.train.second_stage import RegionBatches, new_refinement
 from pillarkit.train.targets import AnchorGrid
 from tests import networks
@@ -218,6 +218,37 @@ def test_a_teacher_labels_unlabelled_scans(streets, scenes, tmp_path):
     (path,) = tmp_path.glob("model-labels-*/unlabelled/a.txt")
     found, cars = np.loadtxt(path, usecols=range(7)), scenes[5].boxes[scenes[5].names == "Car"]
     assert (pk.ops.iou_bev(cars, found).max(axis=1) > 0.6).mean() > 0.6
+
+
+def taught_labels(tmp_path, scenes, teacher, points):
+    (tmp_path / "more").mkdir(parents=True)
+    np.save(tmp_path / "more" / "a.npy", points)
+    frames = open_dataset(write_dataset(tmp_path / "data", scenes[:1]), None)[0]
+    options = Options(simulate=False, teacher=teacher, unlabelled=tmp_path / "more")
+    return (
+        Material(make_plan(all_labels(frames), options), frames, options, tmp_path, Recorder(), 1).sources[1].survey()
+    )
+
+
+def test_a_teachers_labels_lie_on_the_points_in_map_coordinates(scenes, tmp_path):
+    sample = taught_labels(tmp_path, scenes, BUNDLED_MODEL, scenes[5].points + np.array([5e5, 4e6, 30, 0])).sample
+    objects = sample.boxes[sample.labels >= 0]
+    assert len(objects) > 10
+    assert np.median(pk.ops.points_in_boxes(sample.points, objects, all_boxes=True).sum(axis=0)) > 20
+
+
+def test_a_teacher_is_told_the_intensity_scale_that_a_file_states(scenes, tmp_path):
+    networks.pointpillars().model(sensor=TrainedSensor(intensity_max=1)).save(teacher := tmp_path / "teacher.onnx")
+    records = np.empty(len(scenes[5].points), [("x", "f4"), ("y", "f4"), ("z", "f4"), ("intensity", "u1")])
+    for name, column in zip(records.dtype.names, (scenes[5].points * np.float32([1, 1, 1, 255])).T, strict=True):
+        records[name] = column
+    floats = np.column_stack([scenes[5].points[:, :3], records["intensity"] * np.float32(1 / 255)])
+    found, expected = (
+        taught_labels(tmp_path / name, scenes, teacher, points).sample.boxes
+        for name, points in (("bytes", records), ("floats", floats))
+    )
+    assert len(expected)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_batches_pickle_for_spawned_workers(streets, tmp_path):

@@ -8,16 +8,17 @@ import numpy as np
 
 from pillarkit._checks import check_choice, check_fraction
 from pillarkit.evaluation.curves import SLOTS
-from pillarkit.evaluation.protocols import KITTI_CLASSES, Objects, Task, class_key, score_kitti, score_lidar
+from pillarkit.evaluation.protocols import Objects, Task, score_kitti, score_lidar
 from pillarkit.evaluation.report import Report
-from pillarkit.io.labels import KittiLabels, LidarLabels
+from pillarkit.io.kitti import class_key
+from pillarkit.io.labels import KITTI_CLASSES, KITTI_NAMES, KittiLabels, LidarLabels
 
 Mode = Literal["auto", "kitti", "lidar"]
 Limits = float | Mapping[str, float] | None
 MAX_CLASSES = 1000
 
 _UNSEEN_SHARE = 0.02  # a few boxes of a cropped scan stray over the edge too
-_KITTI_NAMES = {"car", "pedestrian", "cyclist", "van", "truck", "person_sitting", "person", "tram", "misc"}
+_KITTI_KEYS = {class_key(name) for name in (*KITTI_NAMES, "Person")}  # the last is the tracking benchmark's
 
 
 def score(
@@ -62,7 +63,7 @@ def _missing_camera(side: str, table: KittiLabels | LidarLabels) -> str | None:
 def _default_classes(labels: Objects, official: bool) -> list[str]:
     """KITTI's three for its own data; otherwise every class that is labelled."""
     present = {class_key(name): name for name in reversed(labels.names)}
-    if official and present.keys() <= _KITTI_NAMES and labels.of_class(*KITTI_CLASSES).any():
+    if official and present.keys() <= _KITTI_KEYS and labels.of_class(*KITTI_CLASSES).any():
         return list(KITTI_CLASSES)
     usual = [name for name in KITTI_CLASSES if present.pop(class_key(name), None)]
     return usual + sorted(present.values())

@@ -11,7 +11,7 @@ from pillarkit.evaluation.choose import Limits, Mode, score
 from pillarkit.evaluation.frames import stack
 from pillarkit.evaluation.protocols import Objects
 from pillarkit.evaluation.report import Report
-from pillarkit.io._text import read_text
+from pillarkit.io._text import read_lines
 from pillarkit.io.kitti import Calibration, read_image_size, to_kitti
 from pillarkit.io.labels import KittiLabels, LidarLabels, read_label_files
 from pillarkit.io.saved_results import SUFFIXES, read_result_files, read_result_stream
@@ -120,8 +120,7 @@ def _as_frame(text: str, known: Container[str]) -> str:
 
 def _select(ids: StrPath | Iterable[str | int], label_files: dict[str, str], label_dir: StrPath) -> list[str]:
     if isinstance(ids, str | os.PathLike):
-        lines = enumerate(read_text(ids).splitlines(), 1)
-        entries = [(f"{ids}, line {line}", text.partition("#")[0].strip()) for line, text in lines]
+        entries = [(f"{ids}, line {line}", text) for line, text in read_lines(ids)]
     else:
         entries = [("ids", str(frame)) for frame in ids]
     frames: dict[str, None] = {}

@@ -10,10 +10,9 @@ from pillarkit.evaluation.curves import SLOTS, Side, exact_ranks, kitti_ranks, p
 from pillarkit.evaluation.pairs import Placed, box_pairs, image_pairs
 from pillarkit.evaluation.report import OVERLAPS, Report
 from pillarkit.evaluation.rounding import round_near_limits
-from pillarkit.io.kitti import as_field, upright_boxes
+from pillarkit.io.kitti import class_key, upright_boxes
 from pillarkit.io.labels import DONT_CARE, KittiLabels, LidarLabels
 
-KITTI_CLASSES = ("Car", "Pedestrian", "Cyclist")
 _NEIGHBOURS = {"car": "Van", "pedestrian": "Person_sitting"}
 _VEHICLES = {"car", "van", "truck", "bus", "tram", "trailer", "vehicle"}
 
@@ -25,10 +24,6 @@ class Difficulty(NamedTuple):
 
 
 DIFFICULTIES = {"easy": Difficulty(40, 0, 0.15), "moderate": Difficulty(25, 1, 0.3), "hard": Difficulty(25, 2, 0.5)}
-
-
-def class_key(name: str) -> str:
-    return as_field(name).casefold()
 
 
 class Objects:

@@ -20,3 +20,9 @@ def read_text(path: StrPath) -> str:
             f"{path}, line {line}: expected UTF-8 text, found the byte {error.object[error.start]:#04x}; "
             "save the file as UTF-8"
         ) from None
+
+
+def read_lines(path: StrPath) -> list[tuple[int, str]]:
+    """The lines that hold more than spaces and a ``#`` comment, without those, each after its number."""
+    lines = (text.partition("#")[0].strip() for text in read_text(path).splitlines())
+    return [(number, text) for number, text in enumerate(lines, 1) if text]

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pillarkit._checks import as_array, check_int
 from pillarkit._files import StrPath
-from pillarkit.io._text import read_text
+from pillarkit.io._text import read_lines
 
 ImageSize = tuple[int, int]
 DEFAULT_IMAGE_SIZE = (1242, 375)
@@ -37,8 +37,8 @@ class Calibration:
     def read(cls, path: StrPath) -> "Calibration":
         """Read a file of KITTI's object or tracking benchmark. A `ValueError` names the file and the line."""
         entries: dict[str, list[tuple[int, list[str]]]] = {}
-        for line, text in enumerate(read_text(path).splitlines(), 1):
-            if fields := text.partition("#")[0].replace(":", " ", 1).split():
+        for line, text in read_lines(path):
+            if fields := text.replace(":", " ", 1).split():
                 entries.setdefault(fields[0], []).append((line, fields[1:]))
 
         def matrix(keys: tuple[str, ...], columns: int) -> np.ndarray:

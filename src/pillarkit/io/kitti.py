@@ -103,6 +103,11 @@ def as_field(name: str) -> str:
     return "_".join(name.replace("#", "_").split()) or "_"
 
 
+def class_key(name: str) -> str:
+    """Equal for the spellings of one class: in any case, and as a model or a label file has it."""
+    return as_field(name).casefold()
+
+
 def upright_boxes(camera_boxes: np.ndarray) -> np.ndarray:
     """Camera-frame boxes with the axes renamed to ours, which keeps every shape and overlap."""
     return boxes_from_camera(camera_boxes, _CAMERA_AXES)

@@ -11,6 +11,8 @@ from pillarkit._files import StrPath
 from pillarkit.io._text import read_text
 
 DONT_CARE = "DontCare"
+KITTI_CLASSES = ("Car", "Pedestrian", "Cyclist")  # those that its benchmark scores
+KITTI_NAMES = frozenset((*KITTI_CLASSES, "Van", "Truck", "Person_sitting", "Tram", "Misc"))
 KITTI_FIELDS = "type truncated occluded alpha left top right bottom h w l x y z rotation_y"
 LIDAR_FIELDS = "x y z dx dy dz yaw class"
 MAX_NAME_LENGTH = 100

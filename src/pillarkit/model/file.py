@@ -91,6 +91,10 @@ class Model:
         onnx.helper.set_model_props(stored, metadata)
         write_atomically(path, stored.SerializeToString())
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(node.op_type == "DequantizeLinear" for node in self.network.graph.node)
+
     def with_range(self, point_range: ArrayLike) -> Self:
         """The same model over another range: low x, y, z, high x, y, z, or low x, y, high x, y to keep its z."""
         grid = self.description.grid

@@ -47,6 +47,7 @@ def vary_scan(
 
 
 def _thin(points: np.ndarray, rng: Generator) -> np.ndarray:
+    """Sometimes as a sensor with fewer beams sees it, and sometimes with fewer points in each."""
     if len(points) and rng.random() < 0.25 and np.ptp(points[:, -1]) > 32:
         step = int(rng.choice((2, 2, 3, 4, 4)))
         points = points.compress(points[:, -1].astype(np.int32) % step == rng.integers(step), axis=0)

@@ -5,14 +5,12 @@ import torch
 
 from pillarkit.torch.network import Network
 from pillarkit.train import augment
-from pillarkit.train.build import Plan
 from pillarkit.train.first_stage import Batch
 from pillarkit.train.material import Material
 from pillarkit.train.pillars import gather_pillars
-from pillarkit.train.sample import IGNORED, Sample, count_points
+from pillarkit.train.plan import Plan
+from pillarkit.train.sample import Sample, visible_labels
 from pillarkit.train.targets import AnchorGrid, assign
-
-LEAST_POINTS = 4  # an object with fewer cannot be told from noise
 
 
 class Batches(torch.utils.data.Dataset):
@@ -43,9 +41,7 @@ class Batches(torch.utils.data.Dataset):
         for number in range(self._canvases):
             sample, background = self.example(rng)
             found = gather_pillars(sample.points, self.canvas, self._preset.max_pillars)
-            seen = count_points(sample.points, sample.boxes) >= LEAST_POINTS
-            labels = np.where(seen | (sample.labels < 0), sample.labels, IGNORED)
-            targets = assign(self._anchors, sample.boxes, labels, self._class_kinds, self._preset.paper)
+            targets = assign(self._anchors, sample.boxes, visible_labels(sample), self._class_kinds, self._preset.paper)
             first = number * self._anchors.count
             rows.append(
                 (

@@ -10,7 +10,7 @@ import numpy as np
 
 from pillarkit._cloud import Cloud
 from pillarkit.io import scans
-from pillarkit.io._text import read_text
+from pillarkit.io._text import read_lines, read_text
 from pillarkit.io.calibration import Calibration, ImageSize, read_image_size
 from pillarkit.io.kitti import read_boxes
 from pillarkit.io.labels import LidarLabels
@@ -42,18 +42,18 @@ class Frame:
 def open_dataset(folder: Path, val: Path | None) -> tuple[list[Frame], list[Frame]]:
     """The frames to train on and those to validate on.
 
-    The second come from `val`, a ``val`` folder beside ``train``, or ``ImageSets/val.txt``. Failing those, they are
-    the last tenth of the frames: neighbours in a recording are too alike to be split at random.
+    The second come from `val`, a ``val`` folder beside ``train``, or ``ImageSets/val.txt``. Without those or an
+    ``ImageSets/train.txt``, they are the last tenth: neighbours in a recording are too alike to be split at random.
     """
     if (folder / "train").is_dir():
         folder, val = folder / "train", val or (folder / "val" if (folder / "val").is_dir() else None)
     frames = read_frames(folder)
-    lists = [root / "ImageSets" for root in (folder, *[folder.parent] * (folder.name == "training"))]
+    roots = [folder, folder.parent] if folder.name == "training" else [folder]
     chosen = {
         split: _listed(path, frames)
-        for root in lists
+        for root in roots
         for split in ("train", "val")
-        if (path := root / f"{split}.txt").is_file()
+        if (path := root / "ImageSets" / f"{split}.txt").is_file()
     }
     if val is not None:
         held = read_frames(val)
@@ -126,9 +126,8 @@ def all_labels(frames: list[Frame]) -> LidarLabels:
 
 def _listed(path: Path, frames: list[Frame]) -> list[Frame]:
     by_name, listed = {frame.name: frame for frame in frames}, {}
-    for line, text in enumerate(read_text(path).splitlines(), 1):
-        if name := text.partition("#")[0].strip():
-            if name not in by_name:
-                raise ValueError(f"{path}, line {line}: expected the name of a scan, got {name[:80]!r}")
-            listed[name] = by_name[name]
+    for line, name in read_lines(path):
+        if name not in by_name:
+            raise ValueError(f"{path}, line {line}: expected the name of a scan, got {name[:80]!r}")
+        listed[name] = by_name[name]
     return list(listed.values())

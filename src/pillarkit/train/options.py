@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pillarkit._checks import check_choice, check_int
 from pillarkit._files import StrPath
@@ -57,10 +56,6 @@ class Options:
             raise ValueError("unlabelled scans and teacher classes need a teacher, a model file to label them with")
         if self.steps == 0 and self.start_from is None:
             raise ValueError("steps must be at least 1, unless there is a model to start from")
-
-
-def optional_path(path: StrPath | None) -> Path | None:
-    return None if path is None else Path(path)
 
 
 class Reporter:

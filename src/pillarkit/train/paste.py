@@ -44,7 +44,7 @@ def cut_out_objects(sample: Sample, weight: float) -> Iterable[Cutout]:
 
 
 class Bank:
-    """Groups of cutouts, each with the mean number that a scan is offered."""
+    """Groups of cutouts, each with the mean number that a scan is offered. `reshape` stretches and hides some."""
 
     def __init__(self, groups: Sequence[tuple[Sequence[Cutout], float]], reshape: bool) -> None:
         groups = [(cutouts, share) for cutouts, share in groups if cutouts and share]
@@ -111,30 +111,36 @@ class Bank:
     def _points(
         self, cutouts: list[Cutout], boxes: np.ndarray, scales: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        count = len(cutouts)
+        """The cutouts' points in their `boxes`, thinned for the distance and perhaps partly hidden."""
+        count, lengths = len(cutouts), np.array([len(cutout.points) for cutout in cutouts])
+
+        def per_point(*values: np.ndarray) -> np.ndarray:
+            return np.array(values, np.float32).repeat(lengths, axis=1)
+
+        # Farther away, fewer beams meet it, and fewer points of each.
         density = np.minimum(np.array([cutout.distance for cutout in cutouts]) / np.hypot(boxes[:, 0], boxes[:, 1]), 1)
         returns = np.where(rng.random(count) < 0.25 * self._reshape, rng.uniform(0.3, 1, count), 1)  # dark paint
-        cos, sin = np.cos(boxes[:, 6]), np.sin(boxes[:, 6])
-        terms = [*scales.T, cos, sin, *boxes.T[:2], boxes[:, 2] - boxes[:, 5] / 2]
-        terms += [density, rng.random(count), density * returns]
+        density, phase, chance = per_point(density, rng.random(count), density * returns)
+
         # As if something stood in front: a wall hides all below a height, and a corner all to one side of a ray.
-        hidden = rng.random((2, count)) < np.array([[0.15], [0.22]]) * self._reshape
-        bearings = np.arctan2(boxes[:, 1], boxes[:, 0])
-        aspects, sides = boxes[:, 6] - bearings, rng.choice((-1, 1), count)
+        behind_wall, behind_corner = rng.random((2, count)) < np.array([[0.15], [0.22]]) * self._reshape
+        aspects, sides = boxes[:, 6] - np.arctan2(boxes[:, 1], boxes[:, 0]), rng.choice((-1, 1), count)
         breadths = boxes[:, 3] * np.abs(np.sin(aspects)) + boxes[:, 4] * np.abs(np.cos(aspects))
-        terms += [np.where(hidden[0], boxes[:, 5] * rng.uniform(0.2, 0.65, count), -np.inf)]
-        terms += [np.where(hidden[1], breadths * rng.uniform(-0.3, 0.2, count), -np.inf)]
-        terms += [sides * np.sin(aspects), sides * np.cos(aspects)]
-        repeated = np.array(terms, np.float32).repeat([len(cutout.points) for cutout in cutouts], axis=1)
-        scale_x, scale_y, scale_z, cos, sin, x, y, floor, density, phase, chance = repeated[:-4]
-        wall, corner, side_x, side_y = repeated[-4:]
+        wall, corner, side_x, side_y = per_point(
+            np.where(behind_wall, boxes[:, 5] * rng.uniform(0.2, 0.65, count), -np.inf),
+            np.where(behind_corner, breadths * rng.uniform(-0.3, 0.2, count), -np.inf),
+            sides * np.sin(aspects),
+            sides * np.cos(aspects),
+        )
 
         points = np.concatenate([cutout.points for cutout in cutouts])
+        scale_x, scale_y, scale_z = per_point(*scales.T)
         along, across = points[:, 0] * scale_x, points[:, 1] * scale_y
         seen = (points[:, 2] > wall) & (along * side_x + across * side_y > corner)
+        x, y, floor = per_point(boxes[:, 0], boxes[:, 1], boxes[:, 2] - boxes[:, 5] / 2)
+        cos, sin = per_point(np.cos(boxes[:, 6]), np.sin(boxes[:, 6]))
         points[:, 0], points[:, 1] = x + cos * along - sin * across, y + sin * along + cos * across
         points[:, 2] = floor + points[:, 2] * scale_z
-        # Farther away, fewer beams meet it, and fewer points of each.
         beams = points[:, -1] * density + phase
         points[:, -1] = np.floor(beams)
         seen &= (beams - points[:, -1] < density) & (rng.random(len(points), np.float32) < chance)
@@ -142,6 +148,7 @@ class Bank:
 
 
 def _project(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's pixel in the depth image, and its distance along the ground."""
     x, y, z = np.ascontiguousarray(points[:, :3].T)
     depths = np.sqrt(x * x + y * y)
     columns = ((np.arctan2(y, x) + math.pi) * (_COLUMNS / (2 * math.pi + 1e-4))).astype(np.int32)

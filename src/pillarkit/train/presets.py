@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from pillarkit.io.labels import KITTI_CLASSES
 from pillarkit.model import PillarGrid, Selection
 from pillarkit.model.networks import NetworkBuilder, compact_backbone, standard_backbone
 from pillarkit.model.presets import openpcdet_kitti
@@ -30,7 +31,7 @@ class Preset:
     features: tuple[str, ...] | str
     channels: int
     backbone: Callable[[NetworkBuilder], str]
-    classes: tuple[str, ...] = ("Car", "Pedestrian", "Cyclist")
+    classes: tuple[str, ...] = KITTI_CLASSES
     aliases: Mapping[str, str] = field(default_factory=dict)
     selection: Selection = field(default_factory=Selection)
     paper: bool = True

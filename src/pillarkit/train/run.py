@@ -5,7 +5,7 @@ import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -16,13 +16,13 @@ from pillarkit.evaluation import Report, evaluate_frames
 from pillarkit.io.labels import LidarLabels, read_labels
 from pillarkit.model import Model
 from pillarkit.train.batches import Batches
-from pillarkit.train.build import Plan, make_plan
 from pillarkit.train.dataset import Frame, all_labels, open_dataset, weigh_by_drive
 from pillarkit.train.first_stage import FirstStage
 from pillarkit.train.loop import Stage, Trainable, fit
 from pillarkit.train.machine import open_machine
 from pillarkit.train.material import Material
-from pillarkit.train.options import Options, Reporter, optional_path
+from pillarkit.train.options import Options, Reporter
+from pillarkit.train.plan import Plan, make_plan
 from pillarkit.train.second_stage import RegionBatches, SecondStage, new_refinement
 
 MODEL_NAME = "model.onnx"
@@ -31,7 +31,16 @@ _STEPS_A_MINUTE = 500  # a guess, for runs that are timed
 _FINE_TUNING_RATE, _NEW_HEAD_RATE = 0.12, 0.5
 _REFINE_SHARE = 0.3
 
-Length = tuple[int | None, float | None]
+
+class Length(NamedTuple):
+    """A stage ends at whichever comes first."""
+
+    steps: int | None
+    minutes: float | None
+
+    @property
+    def likely_steps(self) -> int:
+        return self.steps or math.ceil((self.minutes or 0) * _STEPS_A_MINUTE)
 
 
 def train(dataset: StrPath, out: StrPath, options: Options | None = None, reporter: Reporter | None = None) -> Model:
@@ -47,7 +56,7 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
         >>> model = train("kitti", "run", Options(preset="standard", minutes=60))  # doctest: +SKIP
     """
     options, out = options or Options(), Path(out)
-    frames, held = open_dataset(Path(dataset), optional_path(options.val))
+    frames, held = open_dataset(Path(dataset), None if options.val is None else Path(options.val))
     if options.drives is not None:
         frames = weigh_by_drive(frames, Path(options.drives))
     labels = all_labels(frames)
@@ -61,12 +70,12 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
         reporter.note(_summary(plan, labels, len(frames), len(held)))
         scans = size * machine.processes
         lengths = _lengths(options, max(preset.passes * len(frames) // scans, _LEAST_STEPS))
-        material = Material(plan, frames, options, out, reporter, max(map(_likely_steps, lengths)))
+        material = Material(plan, frames, options, out, reporter, max(length.likely_steps for length in lengths))
         publish, settings = partial(_publish, plan, held, options, out, reporter), _settings(plan, labels, options)
 
         def run(name: str, module: Trainable, batches: Dataset, length: Length, fresh: bool) -> Model:
             # A short run from nothing gets much further with larger steps.
-            usual = min(max((8000 / _likely_steps(length)) ** 0.3, 1), 2.5)
+            usual = min(max((8000 / length.likely_steps) ** 0.3, 1), 2.5)
             if not fresh:
                 usual = _NEW_HEAD_RATE if plan.new_head else _FINE_TUNING_RATE
             rate, path = options.rate or usual, out / f"{name}-stage.pt"
@@ -101,15 +110,12 @@ def _lengths(options: Options, default_steps: int) -> tuple[Length, Length]:
     steps, minutes = options.steps, options.minutes
     if steps is None and minutes is None:
         steps = default_steps
+    first = Length(steps, minutes)
     if options.refine_steps or options.refine_minutes:
-        return (steps, minutes), (options.refine_steps, options.refine_minutes)
+        return first, Length(options.refine_steps, options.refine_minutes)
     if steps == 0:
-        return (0, None), (None, minutes) if minutes else (default_steps, None)
-    return (steps, minutes), (steps and math.ceil(steps * _REFINE_SHARE), minutes and minutes * _REFINE_SHARE)
-
-
-def _likely_steps(length: Length) -> int:
-    return length[0] or math.ceil((length[1] or 0) * _STEPS_A_MINUTE)
+        return Length(0, None), Length(None, minutes) if minutes else Length(default_steps, None)
+    return first, Length(steps and math.ceil(steps * _REFINE_SHARE), minutes and minutes * _REFINE_SHARE)
 
 
 def validate(plan: Plan, model: Model, frames: list[Frame], intensity_max: float | None = None) -> Report:

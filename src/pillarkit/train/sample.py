@@ -11,6 +11,7 @@ from pillarkit import ops
 IGNORED = -1  # the label of a box that is neither an object nor background
 SCENERY = -2  # the label of a pasted thing that is background
 
+_LEAST_POINTS = 4  # an object with fewer cannot be told from noise
 _GROUND_CELL, _GROUND_REACH = 1.0, 80.0
 _OBSTACLE_HEIGHT = 0.35
 _BEAM_SPACING = math.radians(0.42)
@@ -36,10 +37,12 @@ class Survey:
 
     Attributes:
         sample: The scan, with its points in order of azimuth.
+        is_obstacle: For each point, whether it is well above the ground.
+        free_spots, busy_spots: ``[S, 3]``, a place on each square metre that is bare, and on each that is not.
         lift: What to add to z for the ground to lie where the model expects it.
     """
 
-    def __init__(self, points: np.ndarray, boxes: np.ndarray, labels: np.ndarray, lift: float) -> None:
+    def __init__(self, points: np.ndarray, boxes: np.ndarray, labels: np.ndarray, lift: float = 0.0) -> None:
         points = points[np.isfinite(points).all(axis=1) & (np.abs(points[:, :3]) < 1e4).all(axis=1)]
         azimuths = np.arctan2(points[:, 1], points[:, 0])
         order = np.argsort(azimuths, kind="stable")
@@ -76,6 +79,12 @@ def count_points(points: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     raised = boxes.copy()
     raised[:, 2] += np.minimum(0.12, 0.1 * boxes[:, 5])
     return np.bincount(ops.points_in_boxes(points, raised, margin=0.05) + 1, minlength=len(boxes) + 1)[1:]
+
+
+def visible_labels(sample: Sample) -> np.ndarray:
+    """Its labels, with `IGNORED` for objects that too few points fell on."""
+    seen = count_points(sample.points, sample.boxes) >= _LEAST_POINTS
+    return np.where(seen | (sample.labels < 0), sample.labels, IGNORED)
 
 
 def _beam_numbers(points: np.ndarray, azimuths: np.ndarray) -> np.ndarray:

@@ -15,9 +15,9 @@ from pillarkit.model import Model, Refinement
 from pillarkit.model.networks import refinement_network
 from pillarkit.refine import regions
 from pillarkit.torch.network import Network
-from pillarkit.train.batches import LEAST_POINTS, Batches
+from pillarkit.train.batches import Batches
 from pillarkit.train.loop import Trainable
-from pillarkit.train.sample import IGNORED, count_points
+from pillarkit.train.sample import IGNORED, visible_labels
 from pillarkit.train.targets import VEHICLE_LENGTH
 
 REGIONS = 256  # in a batch
@@ -66,8 +66,8 @@ class RegionBatches(torch.utils.data.Dataset):
         sample, background = self._examples.example(rng)
         points = np.ascontiguousarray(sample.points[:, :-1])
         found = self._detector(points)
-        seen = count_points(points, sample.boxes) >= LEAST_POINTS
-        objects, vague = (sample.labels >= 0) & seen, (sample.labels == IGNORED) | ((sample.labels >= 0) & ~seen)
+        visible = visible_labels(sample)
+        objects, vague = visible >= 0, visible == IGNORED
         # A box far from everything, so that no table below is empty.
         truth = np.concatenate([sample.boxes[objects], [[1e3, 1e3, 0, 1, 1, 1, 0]]]).astype(np.float32)
         true_labels = np.append(sample.labels[objects], 0)

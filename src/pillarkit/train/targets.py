@@ -26,6 +26,16 @@ class Targets(NamedTuple):
     ignored: np.ndarray  # int64 [I]; may repeat, and may include positives
 
 
+class _Matches(NamedTuple):
+    """A row for each pair of a box and an anchor near it."""
+
+    owners: np.ndarray  # the box
+    numbers: np.ndarray  # the anchor
+    merits: np.ndarray  # an anchor that matches several boxes learns the one of greatest merit
+    matched: np.ndarray
+    unsure: np.ndarray  # too near to be background
+
+
 class AnchorGrid:
     """The anchors of a head whose maps have `rows` and `columns`. Every cell has the same few `kinds` of anchor."""
 
@@ -68,9 +78,8 @@ def assign(grid: AnchorGrid, boxes: np.ndarray, labels: np.ndarray, class_kinds:
     covered = (cells[inside, None] * len(grid.kinds) + np.arange(len(grid.kinds))).ravel()
 
     boxes, labels = boxes[labels >= 0], labels[labels >= 0]
-    owners, numbers, merits, matched, unsure = (_match_by_iou if paper else _match_by_distance)(
-        grid, boxes, class_kinds[labels]
-    )
+    match = _match_by_iou if paper else _match_by_distance
+    owners, numbers, merits, matched, unsure = match(grid, boxes, class_kinds[labels])
     best_first = np.flatnonzero(matched)[np.argsort(-merits[matched], kind="stable")]
     positives, first = np.unique(numbers[best_first], return_index=True)
     owners, anchors = owners[best_first[first]], grid.boxes(positives)
@@ -84,12 +93,13 @@ def assign(grid: AnchorGrid, boxes: np.ndarray, labels: np.ndarray, class_kinds:
 
 
 def _pairs(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`cells_near`, with the number of each anchor that the box may use in place of the cell."""
     owners, cells, offsets = grid.cells_near(boxes, radii)
     pairs, kind = np.nonzero(kinds[owners])
     return owners[pairs], cells[pairs] * len(grid.kinds) + kind, offsets[pairs]
 
 
-def _match_by_iou(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+def _match_by_iou(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> _Matches:
     """Boxes are turned to the nearest axis first. Each also takes its best anchors, however poor."""
     lengths = (kinds * grid.kinds[:, 3:5].max(axis=1)).max(axis=1)
     owners, numbers, _ = _pairs(grid, boxes, kinds, (boxes[:, 3:5].max(axis=1) + lengths) / 2 + grid.step.max())
@@ -101,13 +111,13 @@ def _match_by_iou(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> tup
     np.maximum.at(best, owners, overlaps)
     match, background = np.where(lengths[owners, None] > VEHICLE_LENGTH, _VEHICLE_LIMITS, _SMALL_LIMITS).T
     matched = (overlaps >= match) | ((overlaps >= best[owners] - 1e-6) & (overlaps > 0))
-    return owners, numbers, overlaps, matched, overlaps >= background
+    return _Matches(owners, numbers, overlaps, matched, overlaps >= background)
 
 
-def _match_by_distance(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+def _match_by_distance(grid: AnchorGrid, boxes: np.ndarray, kinds: np.ndarray) -> _Matches:
     """Unlike IoU with upright anchors, this treats every heading alike."""
     radii = np.maximum(np.minimum(0.22 * np.sqrt(boxes[:, 3] * boxes[:, 4]), 1), 0.8 * grid.step.max())
     along = np.maximum(radii, 0.25 * (boxes[:, 3] - 3))  # the middle of a lorry is hard to tell from one end
     owners, numbers, offsets = _pairs(grid, boxes, kinds, 1.5 * along)
     distances = np.hypot(offsets.real / along[owners], offsets.imag / radii[owners])
-    return owners, numbers, -distances, distances <= 1, distances <= 1.5
+    return _Matches(owners, numbers, -distances, distances <= 1, distances <= 1.5)
