@@ -6,6 +6,7 @@ import pytest
 import pillarkit as pk
 from examples.assemble_unet import assemble_unet
 from pillarkit.engine import UnsupportedGraphError
+from pillarkit.simulate import simulate_scan
 from tests.networks import Network, pointpillars, scattered_points
 
 BACKENDS = ["cpu", "onnxruntime"]
@@ -246,3 +247,16 @@ def test_the_bundled_model_does_not_report_the_vehicle_that_carries_the_sensor(s
     own = np.hypot(*everything.boxes[:, :2].T) < 2
     assert everything.names[own].tolist() == ["Car"]
     np.testing.assert_array_equal(found.boxes, everything.boxes[~own])
+
+
+def test_the_bundled_model_reports_a_car_at_a_guessed_sensor_position():
+    scene, detector = simulate_scan(0, beams=32, columns=1024), pk.Detector()
+    car = min(scene.boxes[scene.names == "Car"], key=lambda box: np.hypot(*box[:2]))
+    around = scene.points[np.hypot(*(scene.points[:, :2] - car[:2]).T) < 6]
+    # Ground on every side puts the middle of the tile inside the car.
+    rng = np.random.default_rng(0)
+    ring = np.exp(2j * np.pi * rng.random(50_000)) * rng.uniform(6, 9, 50_000) + complex(*car[:2])
+    ground = np.column_stack([ring.real, ring.imag, np.full((len(ring), 2), (-1.73, 0))])
+    shift = np.array([5e5, 4e6, 30])
+    found = detector(np.concatenate([around, ground])[:, :3] + shift)
+    assert pk.ops.iou_bev(found.boxes, [car + np.pad(shift, (0, 4))]).max(initial=0) > 0.5

@@ -52,8 +52,7 @@ def _check_reachable(address: str) -> None:
 
 
 def _run(ray: Any, detector: Detector, task: Task, parts: list[Part]) -> Iterator[Result]:
-    rebuild, (model,) = detector.__reduce__()
-    threads, cores = rebuild.keywords["threads"] or 1, int(ray.cluster_resources().get("CPU", 0))
+    threads, cores = detector.options["threads"] or 1, int(ray.cluster_resources().get("CPU", 0))
     if cores < threads:
         raise ValueError(f"a worker needs {threads} cores, but the Ray cluster has {cores}")
     scans = sum(part.scans for part in parts)
@@ -76,7 +75,7 @@ def _run(ray: Any, detector: Detector, task: Task, parts: list[Part]) -> Iterato
     _configure(items.context)
     results = items.map(
         _Worker,
-        fn_constructor_args=(pickle.dumps((rebuild, model)), threads, task),
+        fn_constructor_args=(pickle.dumps((detector.model, detector.options | {"threads": threads})), task),
         compute=ray.data.ActorPoolStrategy(size=min(cores // threads, len(shares))),
         num_cpus=threads,
     )
@@ -123,9 +122,9 @@ def _share_out(parts: Iterator[Part], size: int) -> list[list[Part]]:
 
 
 class _Worker:
-    def __init__(self, detector: bytes, threads: int, task: Task) -> None:
-        rebuild, model = pickle.loads(detector)
-        self._detector, self._task = rebuild(model, threads=threads), task
+    def __init__(self, arguments: bytes, task: Task) -> None:
+        model, options = pickle.loads(arguments)
+        self._detector, self._task = Detector(model, **options), task
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
         return {"results": pickle.dumps(list(self._task.run(self._detector, pickle.loads(row["parts"]))))}

@@ -257,8 +257,8 @@ def _choose_outputs(out: StrPath | None, format: str | None) -> tuple[Path | Non
 
 
 def _digest_options(detector: Detector, task: Task) -> str:
-    rebuild, (model,) = detector.__reduce__()  # all that makes this detector what it is
-    options = {name: value for name, value in rebuild.keywords.items() if name != "threads"}
+    model = detector.model
+    options = {name: value for name, value in detector.options.items() if name != "threads"}
     # Nothing tells whether a user's own runtime is the one of an earlier run.
     options["backend"] = detector.backend if isinstance(options["backend"], str) else secrets.token_hex()
     options["network"] = options["network"] and hashlib.sha256(Path(options["network"]).read_bytes()).hexdigest()

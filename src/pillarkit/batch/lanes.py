@@ -13,7 +13,7 @@ _LEAST_SCANS = 4  # for each lane, to be worth its memory
 
 def count_lanes(detector: Detector, scans: int) -> int:
     """One, unless the detector runs on the sparse engine and was left to choose its threads."""
-    if detector.backend != "cpu" or detector.__reduce__()[0].keywords["threads"]:
+    if detector.backend != "cpu" or detector.options["threads"]:
         return 1
     lanes = min(detector.threads, _MOST_LANES)
     return lanes if scans >= _LEAST_SCANS * lanes else 1
@@ -24,8 +24,8 @@ def detect_in_lanes(detector: Detector, scans: Iterable[Any], origin: Any, lanes
     if lanes == 1:
         yield from detector.stream(scans, origin=origin, keep_going=True)
         return
-    rebuild, (model,) = detector.__reduce__()
-    narrow = rebuild(model, threads=1)
+    options: dict[str, Any] = detector.options | {"threads": 1}
+    narrow = Detector(detector.model, **options)
     running: collections.deque[Future] = collections.deque()
 
     def oldest() -> Any:

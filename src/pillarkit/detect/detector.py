@@ -94,7 +94,7 @@ class Detector:
             description = description.replace(selection=description.selection.replace(**selection))
             model = Model(model.network, description)
         self.model, self.classes = model, description.classes
-        self._choice = {
+        self._backend_arguments = {
             "backend": backend,
             "provider": provider,
             "network": network,
@@ -110,6 +110,7 @@ class Detector:
             self.backend, self._backend = open_backend(backend, model, provider, network, backend_options)
             self._refiner = Refiner(description) if self._refine else None
             self._decoder = self._refiner.proposer if self._refiner else Decoder(description)
+            # The empty scan below has no boxes to load NMS with.
             self._decoder.suppress(Boxes(np.ones((2, 7), np.float32), np.ones(2, np.float32), np.zeros(2, np.intp)))
         # Load the kernels and try the network now, so that the first scan is as quick as the rest.
         self(np.empty((0, len(description.encoder.point_fields)), np.float32))
@@ -117,6 +118,17 @@ class Detector:
     @property
     def threads(self) -> int:
         return self._threads or get_num_threads()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """``Detector(self.model, **self.options)`` is an equal detector. Range and thresholds are in `model`."""
+        return {
+            "threads": self._threads,
+            **self._backend_arguments,
+            "max_pillars": self._max_pillars,
+            "sensor": self.sensor,
+            "refine": self._refine,
+        }
 
     def __call__(self, points: Points, *, origin: ArrayLike | None = None) -> Detections:
         """Detect the objects in one scan.
@@ -164,6 +176,7 @@ class Detector:
         return stream(scans, start, pauses=pauses, ahead=check_int("ahead", ahead, 1), keep_going=keep_going)
 
     def _steps(self, points: Points, origin: ArrayLike | None) -> Steps:
+        """One scan, with a pause before the network and one after it, where a stream may change threads."""
         if self._gpu:
             fitted = self._fit(points, origin)
             yield
@@ -207,7 +220,9 @@ class Detector:
     def _report(
         self, scan: FittedScan, found: Boxes, pillars: int, dropped: Dropped, timings: dict[str, float]
     ) -> Detections:
-        boxes, scores, labels = away_from_sensor(found) if self.model.description.selection.skip_own_vehicle else found
+        # A guessed position may lie inside any car.
+        skip = self.model.description.selection.skip_own_vehicle and not scan.position_guessed
+        boxes, scores, labels = away_from_sensor(found) if skip else found
         return Detections(
             boxes=scan.own_boxes(boxes),
             scores=scores,
@@ -230,14 +245,7 @@ class Detector:
         return self._encoder(self._fit(points, origin)[0].points, self.threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {
-            "threads": self._threads,
-            **self._choice,
-            "max_pillars": self._max_pillars,
-            "sensor": self.sensor,
-            "refine": self._refine,
-        }
-        return functools.partial(Detector, **options), (self.model,)  # type: ignore[arg-type]
+        return functools.partial(Detector, **self.options), (self.model,)
 
 
 class _Stopwatch:

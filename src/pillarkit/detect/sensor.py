@@ -30,6 +30,7 @@ class FittedScan:
     notes: tuple[str, ...]
     cloud: Cloud
     sensor: Sensor
+    position_guessed: bool
 
     def own_boxes(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes among `points`, in the caller's frame."""
@@ -78,11 +79,11 @@ def fit_scan(points: Points, description: Description, sensor: Sensor, position:
             shift = found - trained
         elif abs(found - trained) > GROUND_TOLERANCE:
             shift = found - trained
+            advice = " If the sensor is upside down, give Sensor(axes='frd') or --axes frd."
             notes.append(
                 f"The ground is at z = {found:.2f} m and the model was trained with it at {trained:.2f} m, so the "
                 "scan was shifted for detection. Boxes are in the scan's own frame."
-                + " If the sensor is upside down, give Sensor(axes='frd') or --axes frd."
-                * (found > GROUND_TOLERANCE)
+                + (advice if found > GROUND_TOLERANCE else "")
             )
     elif trained is not None and len(values) >= _LEAST_SCAN:
         notes.append(
@@ -97,7 +98,7 @@ def fit_scan(points: Points, description: Description, sensor: Sensor, position:
         scan_max, level = sensor.intensity_max or cloud.intensity_max, values
         values, doubt = scale_intensity(level, description, scan_max, lambda: _is_street(level))
         notes += [doubt] if doubt else []
-    return FittedScan(read_only(values), origin, tuple(notes), cloud, sensor)
+    return FittedScan(read_only(values), origin, tuple(notes), cloud, sensor, guessed)
 
 
 def centre_cloud(
