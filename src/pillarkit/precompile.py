@@ -9,7 +9,7 @@ from numba.core import config
 from pillarkit import ops
 from pillarkit._files import StrPath
 from pillarkit.detect import Detector
-from pillarkit.detect.backends.dense import compile_canvas_kernels
+from pillarkit.detect.backends.canvas import compile_canvas_kernels
 from pillarkit.model import Model
 
 _POINTS, _BOXES = 20_000, 300  # enough to take the paths for large inputs too

@@ -16,8 +16,8 @@ import pillarkit as pk
 from pillarkit._cpu.scatter import write_channels_last
 from pillarkit.cli import app
 from pillarkit.detect import TensorFormat
-from pillarkit.detect.backends import kernels, rknn
-from pillarkit.detect.backends.dense import Canvas, compile_canvas_kernels
+from pillarkit.detect.backends import rknn
+from pillarkit.detect.backends.canvas import Canvas, compile_canvas_kernels, quantize, rewrite_planes, to_halves
 from pillarkit.detect.backends.heads import DenseHeads
 from pillarkit.export import compare_boxes, export_model
 from tests.networks import pointpillars, scattered_points
@@ -93,7 +93,7 @@ def test_the_canvas_holds_each_scan_and_nothing_of_the_last(form):
 
 def test_compiling_ahead_covers_every_format():
     compile_canvas_kernels()
-    used = (kernels.quantize, kernels.to_halves, kernels.rewrite_planes, write_channels_last)
+    used = (quantize, to_halves, rewrite_planes, write_channels_last)
     before = [len(kernel.signatures) for kernel in used]
     for form, count in itertools.product(FORMATS, (0, 1, 5)):
         canvas = Canvas(np.empty(form.shape(5, 7, 9), form.dtype), form)

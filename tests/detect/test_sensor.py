@@ -6,8 +6,8 @@ import pytest
 
 import pillarkit as pk
 from examples.assemble_unet import assemble_unet
+from pillarkit.detect.fitting import estimate_ground, fit_scan
 from pillarkit.detect.inspection import inspect_scan
-from pillarkit.detect.sensor import estimate_ground, fit_scan
 from pillarkit.model import TrainedSensor
 from pillarkit.simulate import simulate_scan
 from tests.batch.small import small_model

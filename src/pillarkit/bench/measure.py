@@ -12,7 +12,7 @@ from pillarkit.bench.peers import PEERS
 from pillarkit.detect import Detections, Detector
 from pillarkit.detect.backends.heads import DenseHeads
 from pillarkit.detect.decoder import Decoder
-from pillarkit.detect.sensor import fit_scan
+from pillarkit.detect.fitting import fit_scan
 
 _TOLERANCE = 3e-3
 _PEER_RUNS = 2  # a round; their time does not depend on the scan

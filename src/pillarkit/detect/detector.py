@@ -20,8 +20,8 @@ from pillarkit.detect.backends import open_backend, open_cuda
 from pillarkit.detect.backends.protocol import Runtime
 from pillarkit.detect.decoder import Boxes, Decoder, away_from_sensor
 from pillarkit.detect.encoder import PillarEncoder, Pillars
+from pillarkit.detect.fitting import FittedScan, fit_scan
 from pillarkit.detect.refiner import Refiner
-from pillarkit.detect.sensor import FittedScan, fit_scan
 from pillarkit.detect.stream import Steps, finish, stream
 from pillarkit.detections import Detections
 from pillarkit.model import BUNDLED_MODEL, Model

@@ -10,7 +10,7 @@ from pillarkit._cloud import Points
 from pillarkit._cpu.voxelize import LARGEST_VALUE
 from pillarkit._features import AXES
 from pillarkit._sensor import DIRECTIONS, METRES, Sensor
-from pillarkit.detect.sensor import LEAST_IN_RANGE, centre_cloud, estimate_ground, fit_scan
+from pillarkit.detect.fitting import LEAST_IN_RANGE, centre_cloud, estimate_ground, fit_scan
 from pillarkit.model import Description
 
 _BEAM_FIELDS = ("ring", "channel", "laser_id", "line", "beam")

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from pillarkit._files import StrPath
-from pillarkit.evaluation.choose import Limits, Mode, score
 from pillarkit.evaluation.frames import stack
 from pillarkit.evaluation.protocols import Objects
 from pillarkit.evaluation.report import Report
+from pillarkit.evaluation.scoring import Limits, Mode, score
 from pillarkit.io._text import read_lines
 from pillarkit.io.kitti import Calibration, read_image_size, to_kitti
 from pillarkit.io.labels import KittiLabels, LidarLabels, read_label_files

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from pillarkit._checks import as_array, check_shape
-from pillarkit.evaluation.choose import Limits, Mode, score
 from pillarkit.evaluation.protocols import Objects
 from pillarkit.evaluation.report import Report
+from pillarkit.evaluation.scoring import Limits, Mode, score
 from pillarkit.io.calibration import DEFAULT_IMAGE_SIZE, Calibration, ImageSize
 from pillarkit.io.kitti import to_kitti
 from pillarkit.io.labels import KittiLabels, LidarLabels

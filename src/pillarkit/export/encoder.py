@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from pillarkit import ops
 from pillarkit._cloud import Points
 from pillarkit.detect import Detector
-from pillarkit.detect.sensor import fit_scan
+from pillarkit.detect.fitting import fit_scan
 from pillarkit.model import Description
 from pillarkit.model.graphs import GraphBuilder
 

@@ -35,7 +35,7 @@ _FIELD_X = re.compile(rb"\x01\0\0\0x.{4}[\x07\x08]|\x02\0\0\0x\0.{6}[\x07\x08]",
 _EPOCH_TIME = re.compile(r"(?<![\d.])(1\d{9})(?:\.(\d{1,9})|(\d{3}|\d{6}|\d{9}))$")
 
 
-def read(path: StrPath, columns: int | None = None) -> Cloud:
+def read_file(path: StrPath, columns: int | None = None) -> Cloud:
     """The cloud in a file that is no recording."""
     try:
         return read_scan(path, columns)
@@ -44,7 +44,7 @@ def read(path: StrPath, columns: int | None = None) -> Cloud:
 
 
 def read_scan(path: StrPath, columns: int | None = None, name: str | None = None) -> Cloud:
-    """Like `read`, but errors about the content leave the path to the caller."""
+    """Like `read_file`, but errors about the content leave the path to the caller."""
     own_name, suffix = split_name(path)
     with BoundedFile(path) as file:
         if not 0 < file.size <= MAX_FILE_BYTES:

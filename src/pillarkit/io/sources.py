@@ -37,7 +37,7 @@ def read(path: StrPath, *, columns: int | None = None, topic: str | None = None,
         check_columns(columns)
     if index is None and split_name(path)[1] not in RECORDING_SUFFIXES:
         try:
-            return scans.read(path, columns)
+            return scans.read_file(path, columns)
         except OSError:
             if not (Path(path).is_dir() or _is_pattern(path)):
                 raise

@@ -33,7 +33,7 @@ class Frame:
     weight: float = 1.0
 
     def read(self) -> Cloud:
-        cloud = scans.read(self.scan)
+        cloud = scans.read_file(self.scan)
         if self.camera is None:
             return cloud
         return replace(cloud, points=cloud.points[self.camera[0].in_view(cloud.points, self.camera[1])])

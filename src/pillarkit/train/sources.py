@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from pillarkit.detect import Sensor
-from pillarkit.detect.sensor import fit_scan
+from pillarkit.detect.fitting import fit_scan
 from pillarkit.io.sources import naming
 from pillarkit.model import Description
 from pillarkit.train.dataset import Frame

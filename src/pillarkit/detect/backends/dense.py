@@ -1,7 +1,6 @@
 """The host's share of running a network on a runtime that takes the whole canvas."""
 
 import contextlib
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -10,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pillarkit._checks import check_output_size, read_only
-from pillarkit._cpu.scatter import write_channels_last
-from pillarkit.detect.backends import kernels
+from pillarkit._checks import check_output_size
+from pillarkit.detect.backends.canvas import Canvas
 from pillarkit.detect.backends.heads import DenseHeads, KeptHeads
 from pillarkit.detect.backends.protocol import Heads, Runtime, TensorFormat
 from pillarkit.detect.decoder import least_logit
@@ -52,7 +50,7 @@ class DenseBackend:
 class _Lease:
     """A canvas that goes back among the idle ones however its scan ends, even in a stream that was abandoned."""
 
-    def __init__(self, canvas: "Canvas", idle: list["Canvas"]) -> None:
+    def __init__(self, canvas: Canvas, idle: list[Canvas]) -> None:
         self.canvas, self._idle = canvas, [idle]
 
     def end(self) -> None:
@@ -63,6 +61,8 @@ class _Lease:
 
 
 class _Session:
+    """An open runtime and its canvases. `key` is the process and the thread count that it was opened for."""
+
     def __init__(
         self, key: tuple[int, int], runtime: Runtime, description: Description, sides: tuple[int, int] | None
     ) -> None:
@@ -76,6 +76,7 @@ class _Session:
                 f"got {self._input!r} and {self._outputs!r}"
             )
         self._turn = None if getattr(runtime, "concurrent", False) else threading.Lock()
+        # The second stage's proposals may pass a lower threshold than the final boxes.
         proposals = description.refinement.proposal_threshold if description.refinement else 1
         self._least_logit = least_logit(min(description.selection.score_threshold, proposals))
         self._idle: list[Canvas] = []
@@ -112,58 +113,3 @@ class _Session:
             yield heads
         finally:
             lease.end()
-
-
-def compile_canvas_kernels() -> None:
-    """Use the scatter once for every kind of canvas, so that the cache has whatever a runtime may ask for."""
-    kinds = ((np.float32, None), (np.float16, None), (np.uint8, 1.0), (np.uint16, 1.0))
-    for (dtype, scale), channels_last in itertools.product(kinds, (False, True)):
-        canvas = Canvas(
-            np.empty((1, 2, 2, 2), dtype), TensorFormat(channels_last=channels_last, dtype=dtype, scale=scale)
-        )
-        canvas.write(np.ones((2, 2), np.float32), np.zeros((2, 3), np.int32))
-
-
-class Canvas:
-    """A runtime's input buffer. Each scan touches only its own pillars' cells and those of the scan before."""
-
-    def __init__(self, array: np.ndarray, form: TensorFormat) -> None:
-        self.array, self._form = array, form
-        channels = array.shape[3 if form.channels_last else 1]
-        self._columns = array.shape[2 if form.channels_last else 3]
-        # Values are moved as bits, so that one kernel serves each item size.
-        self._bits = array.view(f"u{array.itemsize}").reshape(
-            (1, -1, channels) if form.channels_last else (channels, -1)
-        )
-        self._blank = read_only(np.full((1, channels), form.zero_point, array.dtype).view(self._bits.dtype))
-        self._written: np.ndarray | None = None
-
-    def write(self, features: np.ndarray, coords: np.ndarray) -> None:
-        """Take the encoder's float32 features, which are never negative, and its coords, which are on the grid."""
-        stale, self._written = self._written, None  # an interruption leaves the whole canvas in doubt
-        values, cells = read_only(self._convert(features)), coords[:, 1] * np.int64(self._columns) + coords[:, 2]
-        if stale is None:
-            self.array.fill(self._form.zero_point)
-        if self._form.channels_last:
-            cells = np.column_stack([np.zeros_like(cells), cells])
-            write_channels_last(self._blank, 0, cells[:0] if stale is None else stale, self._bits)
-            write_channels_last(values, 1, cells, self._bits)
-        else:
-            order = cells.argsort()
-            cells = cells[order]
-            kernels.rewrite_planes(
-                values, order, cells, self._blank[0], cells[:0] if stale is None else stale, self._bits
-            )
-        self._written = cells
-
-    def _convert(self, features: np.ndarray) -> np.ndarray:
-        form, dtype = self._form, self.array.dtype
-        if dtype == np.float32:
-            return features.view(np.uint32)
-        flat, converted = features.reshape(-1), np.empty(features.shape, self._bits.dtype)
-        if form.scale is None:
-            kernels.to_halves(flat, flat.view(np.int32), converted.reshape(-1))
-        else:
-            most = np.float32(np.iinfo(dtype).max - int(form.zero_point))
-            kernels.quantize(flat, np.float32(form.scale), most, np.int32(form.zero_point), converted.reshape(-1))
-        return converted
