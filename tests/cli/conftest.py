@@ -10,6 +10,7 @@ from tests.batch.small import small_model, write_scans
 def command(tmp_path, monkeypatch, capsys):
     """Run `pillarkit` in a folder with model.onnx and two scans in kitti/velodyne. Gives its status and outputs."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "1000")  # advice is wrapped to the terminal
     small_model().save("model.onnx")
     write_scans(tmp_path / "kitti/velodyne", range(2))
 

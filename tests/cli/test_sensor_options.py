@@ -41,6 +41,10 @@ def test_export_calibrates_on_an_odd_sensor_as_on_a_plain_one(command, odd_recor
     assert np.isclose(odd, plain, atol=1e-2)[plain != 0].mean() > 0.98
 
 
+def test_export_does_not_apply_them_to_its_simulated_scans(command):
+    assert "boxes in 3 scans are the float" in command("export model.onnx --target generic -o board --units mm")[1]
+
+
 def test_quantize_and_bench_take_an_odd_sensor(command, odd_recording):
     plain, odd = (
         int(re.search(r"model's (\d+) boxes", command(f"quantize model.onnx -o int8.onnx --calibrate {scans}")[1])[1])

@@ -61,7 +61,7 @@ def export(
         chip=chip,
         depth_to_space=depth_to_space,
         encoder_pillars=encoder_pillars,
-        sensor=given.sensor,
+        sensor=given.sensor if calibrate else None,  # it does not describe the simulated scans
     )
     print(result)
     print_note(f"Wrote {out}")
