@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numba.core import caching, config
+from numba.core.runtime import rtsys
 
 
 def _read_only(locator: type) -> type:
@@ -44,9 +45,11 @@ class KernelCache:
         return self._writable.cache_path
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own `load_overload` first imports all that compiling needs, SciPy included: a third of a second.
+        rtsys.initialize(context)
         for open_cache in (lambda: _Prebuilt(self._function), lambda: self._writable):
             with contextlib.suppress(Exception):  # unpickling damaged bytes can raise anything
-                if compiled := open_cache().load_overload(signature, context):
+                if compiled := open_cache()._load_overload(signature, context):
                     return compiled
         _announce_compiling()
         return None
