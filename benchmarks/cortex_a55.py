@@ -39,9 +39,10 @@ def assembly() -> dict[str, str]:
             size,
             size,
             points,
+            floats,
             pairs,
         ),
-        voxelize._assign: (pairs, size, ints, size, pairs, pairs, pairs),
+        voxelize._assign: (pairs, size, size, ints, size, pairs, pairs, pairs, types.UniTuple(size, 5)),
         encode.encode_linear: (
             size,
             size,

@@ -20,7 +20,7 @@ def assert_same(found, expected):
 
 @given(
     seed=st.integers(0, 999),
-    columns=st.integers(3, 6),
+    columns=st.integers(3, 13),
     size=st.sampled_from([KITTI_SIZE, (0.05, 0.05, 0.1), (1.3, 0.7, 0.9)]),
     max_points=st.integers(1, 40),
     max_voxels=st.none() | st.integers(1, 300),
@@ -30,6 +30,27 @@ def test_equals_the_reference(seed, columns, size, max_points, max_voxels):
     found = pk.ops.voxelize(points, size, KITTI_RANGE, max_points, max_voxels)
     assert_same(found, reference.voxelize(points, size, KITTI_RANGE, max_points, max_voxels))
     assert found.counts.sum() + sum(found.dropped) == len(points)
+
+
+@pytest.mark.parametrize("size", [KITTI_SIZE, (0.05, 0.05, 0.1)])
+@pytest.mark.parametrize("max_voxels", [None, 20])
+@pytest.mark.parametrize("at_once", [1, 77, 250])
+def test_points_are_binned_in_parts(size, max_voxels, at_once, monkeypatch):
+    monkeypatch.setattr("pillarkit._cpu.voxelize._POINTS_AT_ONCE", at_once)
+    for seed in range(2):
+        points = clumps(seed, 500, 4)
+        found = pk.ops.voxelize(points, size, KITTI_RANGE, 5, max_voxels)
+        assert_same(found, reference.voxelize(points, size, KITTI_RANGE, 5, max_voxels))
+        assert found.counts.sum() + sum(found.dropped) == len(points)
+
+
+@pytest.mark.parametrize("checked", [3, 4, 6, 9])
+def test_only_the_checked_columns_of_wide_rows_make_a_point_invalid(checked):
+    points = np.full((9, 9), 0.5, np.float32)
+    np.fill_diagonal(points, np.nan)
+    bins = bin_points(read_only(points), make_grid(KITTI_SIZE, KITTI_RANGE), 32, 10, checked)
+    assert bins.point_voxel.tolist() == [-1] * checked + [0] * (9 - checked)
+    assert bins.dropped.invalid == checked
 
 
 @pytest.mark.parametrize("points", [np.zeros((0, 4)), np.full((5, 4), 500.0)])

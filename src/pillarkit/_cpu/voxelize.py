@@ -18,6 +18,8 @@ MAX_DENSE_CELLS = 2**23  # larger grids are hashed, so that memory follows the p
 _SLOT, _LARGEST_SLOT = 3, 2**31 - 1
 _OUTSIDE, _INVALID = np.int32(-1), np.int32(-2)
 _POINTS_PER_THREAD = 500 * LANES**2  # 8,000 on a small ARM core, 128,000 with AVX-512
+_POINTS_AT_ONCE = 2**17  # their keys stay in the cache
+_WIDEST = 6  # longer rows are first cut to four values
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -66,13 +68,18 @@ def bin_points(
     if table is None or len(table) < slots:
         table = np.full(slots, -1, np.int32)
 
-    keys = np.empty((4, count), np.int32)
-    arguments = (points.reshape(-1), points.shape[1], checked_columns, grid.bounds, keys)
-    run_range(_locate, count, *arguments, grain=_POINTS_PER_THREAD, threads=threads)
     coords = np.empty((capacity, 3), np.int32)
     per_voxel = np.empty((3, capacity + 1), np.int32)
     per_point = np.empty((2, count), np.int32)
-    voxels, *dropped = _assign(keys, hash_bits, table, max_points, coords, per_voxel, per_point)
+    tally = 0, 0, 0, 0, 0
+    for start in range(0, max(count, 1), _POINTS_AT_ONCE):
+        part = points[start : start + _POINTS_AT_ONCE]
+        keys = np.empty((4, len(part)), np.int32)
+        spare = np.empty(keys.size if part.shape[1] > _WIDEST else 0, np.float32)
+        arguments = (part.reshape(-1), part.shape[1], checked_columns, grid.bounds, spare, keys)
+        run_range(_locate, len(part), *arguments, grain=_POINTS_PER_THREAD, threads=threads)
+        tally = _assign(keys, start, hash_bits, table, max_points, coords, per_voxel, per_point, tally)
+    voxels, *dropped = tally
     if len(table) <= MAX_DENSE_CELLS:
         _tables.idle = table
     return Bins(
@@ -116,8 +123,16 @@ def _locate(
     columns: int,
     checked: int,
     bounds: np.ndarray,
+    spare: np.ndarray,
     keys: np.ndarray,
 ) -> None:
+    if columns > _WIDEST:
+        for point in range(start, stop):
+            store(spare, point * 4, load(values, point * columns, 4))
+            for column in range(4, checked):
+                if not abs(values[point * columns + column]) <= LARGEST_VALUE:
+                    spare[point * 4] = np.nan
+        values, columns = spare, 4
     # With a constant row length, LLVM turns the loop into vector loads and shuffles.
     if columns == 3:
         _locate_rows(start, stop, values, 3, checked, bounds, keys)
@@ -125,10 +140,8 @@ def _locate(
         _locate_rows(start, stop, values, 4, checked, bounds, keys)
     elif columns == 5:
         _locate_rows(start, stop, values, 5, checked, bounds, keys)
-    elif columns == 6:
-        _locate_rows(start, stop, values, 6, checked, bounds, keys)
     else:
-        _locate_rows(start, stop, values, columns, checked, bounds, keys)
+        _locate_rows(start, stop, values, _WIDEST, checked, bounds, keys)
     width, height = np.int32(bounds[2, 0]), np.int32(bounds[2, 1])
     for point in range(np.uintp(start), np.uintp(stop)):
         z = keys[0, point]
@@ -137,26 +150,30 @@ def _locate(
 
 
 @inline
-def _same_cell(keys: np.ndarray, point: int, other: int) -> bool:
-    return keys[0, point] == keys[0, other] and keys[1, point] == keys[1, other] and keys[2, point] == keys[2, other]
+def _lies_in(keys: np.ndarray, point: int, cell: np.ndarray) -> bool:
+    return keys[0, point] == cell[0] and keys[1, point] == cell[1] and keys[2, point] == cell[2]
 
 
 @kernel
 def _assign(
     keys: np.ndarray,
+    start: int,
     hash_bits: int,
     table: np.ndarray,
     max_points: int,
     coords: np.ndarray,
     per_voxel: np.ndarray,
     per_point: np.ndarray,
+    tally: tuple[int, int, int, int, int],
 ) -> tuple[int, int, int, int, int]:
-    counts, last, first, slots = per_voxel[0], per_voxel[1], per_voxel[2], keys[_SLOT]
-    previous, point_voxel = per_point[0], per_point[1]
-    voxels = invalid = outside = over_voxels = over_points = 0
-    for row in range(len(counts)):
+    """Take the points from `start` on, whose `keys` these are. `tally` counts the voxels, then as `Dropped` does."""
+    # A voxel's mark is its first point until this call ends, and from then on its slot.
+    counts, last, marks, slots = per_voxel[0], per_voxel[1], per_voxel[2], keys[_SLOT]
+    previous, point_voxel = per_point[0, start:], per_point[1, start:]
+    voxels, invalid, outside, over_voxels, over_points = tally
+    for row in range(np.uintp(voxels), np.uintp(min(voxels + len(slots), len(counts)))):
         counts[row], last[row] = 0, -1
-    for point in range(keys.shape[1]):
+    for point in range(len(slots)):
         slot = np.intp(slots[point])
         if slot < 0:
             invalid += slot == _INVALID
@@ -164,29 +181,34 @@ def _assign(
             point_voxel[point] = -1
             continue
         if hash_bits:
-            cell = np.uint64((keys[0, point] * MAX_SIDE + keys[1, point]) * MAX_SIDE + keys[2, point])
-            slot = np.intp((cell * _SPREAD) >> np.uint64(64 - hash_bits))
-            while table[slot] >= 0 and not _same_cell(keys, point, first[table[slot]]):
+            z, y, x = keys[0, point], keys[1, point], keys[2, point]
+            slot = np.intp((np.uint64((z * MAX_SIDE + y) * MAX_SIDE + x) * _SPREAD) >> np.uint64(64 - hash_bits))
+            while table[slot] >= 0 and not _lies_in(keys, point, coords[table[slot]]):
                 slot = (slot + 1) & ((1 << hash_bits) - 1)
             slots[point] = slot
+            if voxels < len(coords):
+                coords[voxels, 0], coords[voxels, 1], coords[voxels, 2] = z, y, x
         # Whether a point opens a voxel cannot be predicted, so the next free row is written either way.
         voxel = min(np.uint32(table[np.uintp(slot)]), np.uint32(voxels))
         if voxel == len(coords):
             over_voxels += 1
             point_voxel[point] = -1
             continue
-        first[np.uintp(voxels)] = point
+        marks[np.uintp(voxels)] = point
         voxels += voxel == voxels
         table[np.uintp(slot)] = point_voxel[point] = voxel
         if counts[voxel] < max_points:
             counts[voxel] += 1
-            previous[point], last[voxel] = last[voxel], point
+            previous[point], last[voxel] = last[voxel], start + point
         else:
             over_points += 1
-    for row in range(voxels):
-        opener = np.uint32(first[row])
+    for row in range(np.uintp(tally[0]), np.uintp(voxels)):
+        opener = np.uint32(marks[row])
         slot, z, y, x = slots[opener], keys[0, opener], keys[1, opener], keys[2, opener]
-        table[np.uintp(slot)], coords[row, 0], coords[row, 1], coords[row, 2] = -1, z, y, x
+        marks[row], coords[row, 0], coords[row, 1], coords[row, 2] = slot, z, y, x
+    if len(slots) == len(previous):
+        for row in range(voxels):
+            table[np.uint32(marks[row])] = -1
     return voxels, invalid, outside, over_voxels, over_points
 
 
@@ -210,6 +232,10 @@ def fill_voxels(
         for row in range(first_row + counts[voxel] - 1, first_row - 1, -1):
             if columns == 4:
                 store(voxels, row * 4, load(points, np.intp(point) * 4, 4))
+            elif columns > 4:
+                for column in range(0, columns, 4):
+                    at = min(column, columns - 4)
+                    store(voxels, row * columns + at, load(points, np.intp(point) * columns + at, 4))
             else:
                 for column in range(columns):
                     flat[np.uintp(row * columns + column)] = points[point, column]
