@@ -29,6 +29,34 @@ def test_matches_the_greedy_loop(seed, threshold, extent, size_spread, classes, 
     assert ops.nms(boxes, scores, threshold, labels=labels, max_boxes=7).tolist() == expected[:7]
 
 
+@given(
+    seed=st.integers(0, 2**32 - 1),
+    threshold=st.sampled_from([0, 1e-4, 0.05, 0.5, 0.9]),
+    slenderness=st.sampled_from([1, 30, 3000]),
+    turns=st.sampled_from([0, 0.02, 3, 1e9]),
+    scale=st.sampled_from([1e-20, 1, 1e20]),
+    count=st.integers(300, 700),
+)
+def test_slivers_at_any_heading_and_scale(seed, threshold, slenderness, turns, scale, count):
+    rng = np.random.default_rng(seed)
+    boxes = np.ones((count, 7))
+    boxes[:, :2], boxes[:, 6] = rng.normal(0, 10, (count, 2)), rng.choice([0, 0.7]) + rng.normal(0, turns, count)
+    boxes[:, 3:5] = (5, 5 / slenderness)
+    near = boxes[rng.integers(0, count, count // 2)]
+    near[:, [0, 1, 3, 6]] += rng.normal(0, 0.3 / slenderness, (len(near), 4))
+    near[::2] = near[::2, [0, 1, 2, 4, 3, 5, 6]] + [0, 0, 0, 0, 0, 0, np.pi / 2]
+    boxes[: len(near)], scores = near, rng.random(count)
+    boxes[:, :6] *= scale
+    expected = reference.greedy(ops.iou_bev(boxes, boxes), scores, threshold, None)
+    assert ops.nms(boxes, scores, threshold).tolist() == expected
+
+
+def test_a_cap_looks_past_any_number_of_suppressed_boxes():
+    boxes = np.ones((5000, 7))
+    boxes[-2:, 0] = 10, 20
+    assert ops.nms(boxes, -np.arange(5000), 0.5, max_boxes=2).tolist() == [0, 4998]
+
+
 @pytest.mark.parametrize(("shift", "threshold"), [(1, 0.6), (2, 1 / 3), (4, 0), (3, 1 / 7)])
 def test_an_iou_equal_to_the_threshold_does_not_suppress(shift, threshold):
     boxes = [[0, 0, 0, 4, 2, 1, 0], [shift, 0, 0, 4, 2, 1, 0]]

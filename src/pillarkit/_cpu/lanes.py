@@ -109,6 +109,17 @@ def load_like(typing: Any, like: Any, array: Any, offset: Any, count: Any) -> An
 
 
 @intrinsic
+def load_value(typing: Any, array: Any, offset: Any) -> Any:
+    """One value, in the type that it is computed in."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(_address(context, builder, array, args[0], args[1], 1), align=1)
+        return builder.extract_element(_widen(builder, value, array.dtype), INT32(0))
+
+    return _computed_as(array.dtype)(array, types.intp), emit
+
+
+@intrinsic
 def store(typing: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any:
     """Write the first `count` lanes, or all if that is None."""
     if vector.dtype != _computed_as(array.dtype):
@@ -161,6 +172,18 @@ def _bits(builder: Any, mask: Any) -> Any:
 @intrinsic
 def count_true(typing: Any, mask: Any) -> Any:
     return types.int64(mask), lambda context, builder, signature, args: builder.ctpop(_bits(builder, args[0]))
+
+
+@intrinsic
+def true_bits(typing: Any, mask: Any) -> Any:
+    """The mask as an integer, with the first lane in the lowest bit."""
+    return types.int64(mask), lambda context, builder, signature, args: _bits(builder, args[0])
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set. There must be one."""
+    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
 
 
 @intrinsic

@@ -1,7 +1,8 @@
-"""Greedy non-maximum suppression against a hashed grid of the boxes kept so far.
+"""Greedy non-maximum suppression: each kept box strikes out the worse ones that it covers.
 
-Kept boxes are filed in levels by size and slenderness, each level on a grid that suits it. A candidate visits only
-the levels whose shapes could pass the threshold with it, so a few huge boxes do not slow the small ones.
+It finds them in a tree with eight branches to a node, which are tested at once against their bounds on position, size,
+heading and label. The leaves start in order of score, which costs nothing and suffices where few boxes survive. If the
+search proves long, the remaining boxes are arranged so that like ones share a branch.
 """
 
 import math
@@ -9,32 +10,174 @@ from typing import Any
 
 import numpy as np
 
+from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.iou import COS, HALF_X, HALF_Y, SIN, Footprint, X, Y, shared_area
 from pillarkit._cpu.jit import inline, kernel, subroutine
+from pillarkit._cpu.lanes import full_like, load_like, lowest_bit, true_bits, where, zeros_for
 
-_RADIUS, _AREA = 6, 7  # a kept box's row, after its footprint
-_NEXT_IN_BUCKET, _NEXT_IN_LEVEL, _LABEL, _LEVEL = range(4)  # its links; boxes count from 1, and 0 ends a list
-_COUNT, _LATEST, _MAX_RADIUS, _MAX_WIDTH, _MIN_AREA, _MAX_AREA, _CELLS_PER_METRE, _USED = range(8)  # a level's row
-_SIZES, _ASPECTS = 48, 8  # powers of two; the outermost levels take whatever lies beyond
-_LEVELS = _SIZES * _ASPECTS
-_SLACK = 1 + 1e-9  # shortcuts must not decide a pair that rounding could
+_LONG, _SHORT, _HEADING, _LABEL, _COLUMNS = range(6, 11)  # a box's row, after its footprint; sides are halves
+# A branch's bounds. All are maxima, so the second of each pair bounds the negated value.
+_X, _Y, _AREA, _TURN, _KIND, _MOST_LONG, _MOST_SHORT, _BOUNDS = 0, 2, 4, 6, 8, 10, 11, 12
+_FAN = 8  # node n has the children 8n + 1 to 8n + 8
+_SLACK = 1e-9  # shortcuts must not decide a pair that rounding could
+_SAMPLE = 8  # boxes that choose the axis of a split
+_RANK_MASK = 2**32 - 1
+
+
+def suppress(boxes: np.ndarray, labels: np.ndarray, threshold: float, order: np.ndarray, limit: int) -> np.ndarray:
+    """The first `limit` survivors of `order`. Empty `labels` mean one class."""
+    best = order[: 16 * limit]  # a box's fate depends on better ones only
+    while len(kept := _survivors(boxes, labels, threshold, best, limit)) < limit and len(best) < len(order):
+        best = order[: 8 * len(best)]
+    return kept
+
+
+def _survivors(boxes: np.ndarray, labels: np.ndarray, threshold: float, order: np.ndarray, limit: int) -> np.ndarray:
+    rows, kept, places = np.empty((len(order), _COLUMNS)), np.empty(limit, np.int64), np.empty(len(order), np.int64)
+    _describe(boxes, labels, order, rows)
+    ranks, count = np.arange(len(order)), 0
+    budget = 2000 + len(order)  # visits to nodes, for a little less than the cost of arranging
+    _prefix_keys(rows, threshold, 1, ranks[:0])  # compiled with the rest, and not at the first crowded scan
+    while True:
+        leaves = -(-len(ranks) // _FAN)
+        first_leaf = (_FAN ** -(-max(leaves - 1, 0).bit_length() // 3) - 1) // (_FAN - 1)
+        alive = np.zeros(first_leaf + leaves, np.uint8)
+        bounds = allocate((len(alive), _BOUNDS, _FAN), np.float64)[0]
+        places.fill(-1)
+        _build(rows, ranks, first_leaf, bounds, alive, places)
+        tree = bounds, alive, first_leaf, ranks, np.empty(len(alive), np.int64)
+        count, finished = _select(rows, labels, order, threshold, tree, places, budget, kept, count)
+        if finished:
+            return kept[:count].copy()
+        ranks, budget = _arranged(rows, np.flatnonzero(places >= 0), threshold), 2**62
+
+
+def _arranged(rows: np.ndarray, ranks: np.ndarray, threshold: float) -> np.ndarray:
+    """`ranks` in the order of a k-d tree whose every run of a power of two is a branch."""
+    for bits in range((len(ranks) - 1).bit_length(), 3, -1):
+        _prefix_keys(rows, threshold, 1 << bits, ranks)
+        whole, half = len(ranks) >> bits << bits, 1 << bits - 1
+        ranks[:whole].reshape(-1, 2 * half).partition(half)
+        if len(ranks) - whole > half:
+            ranks[whole:].partition(half)
+    return ranks & _RANK_MASK
+
+
+@kernel
+def _describe(boxes: np.ndarray, labels: np.ndarray, order: np.ndarray, rows: np.ndarray) -> None:
+    for rank in range(len(order)):
+        box, row = boxes[order[rank]], rows[rank]
+        cos, sin = math.cos(box[6]), math.sin(box[6])
+        row[X], row[Y], row[HALF_X], row[HALF_Y], row[COS], row[SIN] = box[0], box[1], box[3] / 2, box[4] / 2, cos, sin
+        row[_LONG], row[_SHORT] = max(box[3], box[4]) / 2, min(box[3], box[4]) / 2
+        heading = (box[6] if abs(box[6]) < 1e3 else math.atan2(sin, cos)) + (box[3] < box[4]) * (math.pi / 2)
+        row[_HEADING] = heading - math.pi * np.floor(heading / math.pi)  # of the long side, from 0 to pi
+        row[_LABEL] = labels[order[rank]] if len(labels) else 0
+
+
+@kernel
+def _prefix_keys(rows: np.ndarray, threshold: float, run: int, ranks: np.ndarray) -> None:
+    """Above each rank, put the box's place on the axis along which its run differs most, for boxes that overlap."""
+    for start in range(0, len(ranks), run):
+        part = ranks[start : start + run]
+        sample = part[:: max(len(part) // _SAMPLE, 1)]
+        long = short = 1e-300
+        for rank in sample:
+            long, short = long + rows[rank & _RANK_MASK, _LONG], short + rows[rank & _RANK_MASK, _SHORT]
+        long, short = long / len(sample), short / len(sample)
+        axis, best, origin, span = X, 0.0, 0.0, 1.0
+        for column, weight in (
+            (X, 1 / long),
+            (Y, 1 / long),
+            (_LONG, (2 + threshold) / long),
+            (_SHORT, 4 * threshold / short),
+            (_HEADING, 0.7 * threshold * (long / short - 1)),
+            (_LABEL, 4.0),
+        ):
+            low, high = np.inf, -np.inf
+            for rank in sample:
+                low, high = min(low, rows[rank & _RANK_MASK, column]), max(high, rows[rank & _RANK_MASK, column])
+            if (high - low) * weight > best:
+                axis, best, origin, span = column, (high - low) * weight, low, high - low
+        for i in range(len(part)):
+            rank = part[i] & _RANK_MASK
+            part[i] = int(min(max((rows[rank, axis] - origin) / span, -8.0), 8.0) * 2**27) << 32 | rank
+
+
+@kernel
+def _build(
+    rows: np.ndarray, ranks: np.ndarray, first_leaf: int, bounds: np.ndarray, alive: np.ndarray, places: np.ndarray
+) -> None:
+    """`alive` gets a bit for each branch that holds a box, and `places` each rank's position among the leaves."""
+    for place in range(-(-len(ranks) // _FAN) * _FAN):
+        rank, node, lane = ranks[min(place, len(ranks) - 1)], first_leaf + place // _FAN, place % _FAN
+        row, own = rows[rank], bounds[node]
+        area = 4 * row[_LONG] * row[_SHORT]
+        for pair, value in (_X, row[X]), (_Y, row[Y]), (_AREA, area), (_TURN, row[_HEADING]), (_KIND, row[_LABEL]):
+            own[pair, lane], own[pair + 1, lane] = value, -value
+        own[_MOST_LONG, lane], own[_MOST_SHORT, lane] = row[_LONG], row[_SHORT]
+        if place < len(ranks):
+            places[rank] = place
+            alive[node] |= 1 << lane
+    for node in range(len(alive) - 1, 0, -1):
+        if alive[node]:
+            parent, lane = (node - 1) // _FAN, (node - 1) % _FAN
+            for bound in range(_BOUNDS):
+                most = bounds[node, bound, 0]
+                for child in range(1, _FAN):
+                    most = max(most, bounds[node, bound, child])
+                for spare in range(lane if alive[parent] else 0, lane + 1 if alive[parent] else _FAN):
+                    bounds[parent, bound, spare] = most  # the first child fills the unused branches too
+            alive[parent] |= 1 << lane
 
 
 @inline
-def _cell(position: float, cells_per_metre: float) -> int:
-    return int(min(max(position * cells_per_metre + 2.0**40, 0.0), 2.0**41))
+def _least(a: Any, b: Any) -> Any:
+    """`b` where either is NaN."""
+    return where(a < b, a, b)
 
 
 @inline
-def _bucket(x: int, y: int, level: int, label: int, buckets: int) -> int:
-    mixed = x * 0x2545F4914F6CDD1D + y * 0x61C8864680B583EB + (level + label * _LEVELS) * 0x369DEA0F31A53F85
-    return (mixed >> 32) & (buckets - 1)
+def _within_reach(bounds: np.ndarray, node: int, box: np.ndarray, threshold: float) -> int:
+    """A bit for each branch that may hold a box whose IoU with `box` exceeds `threshold`."""
+    zero, at = zeros_for(bounds, _FAN), node * _BOUNDS * _FAN
 
+    def bound(which: int) -> Any:
+        return load_like(zero, bounds, at + which * _FAN, None)
 
-@inline
-def _reach(radius: float, other: float, spread: float) -> float:
-    """The furthest that two centres can be apart with an IoU above the threshold."""
-    return min(radius + other, max(radius, other) * spread)
+    def interval(pair: int, origin: float) -> tuple[Any, Any]:
+        high, low = bound(pair) - origin, bound(pair + 1) + origin
+        return (high - low) * 0.5, (high + low) * (0.5 + _SLACK)
+
+    long, short, one = box[_LONG], box[_SHORT], full_like(zero, 1.0)
+    area, radius, fraction = 4 * long * short, long + 0.42 * short, threshold / (1 + threshold)
+    # They share over `fraction` of their summed areas, and so over `threshold` of each. The rest lies outside.
+    shared = (full_like(zero, area) - bound(_AREA + 1)) * fraction
+    shared = where(shared > area * threshold, shared, area * threshold)
+    own_rest = one - shared * (1 / area)
+    their_rest = _least(one - threshold, one - (bound(_AREA) + area) * fraction / bound(_AREA))
+    # They share at most the width of one times the diagonal of the other.
+    longs = _least(one * (radius / threshold), bound(_MOST_LONG))
+    shorts = _least(one * (1.42 * short / threshold), bound(_MOST_SHORT))
+    sides = _least((longs + shorts * 0.42) * (4 * short), shorts * (4 * radius))
+    possible = (own_rest > 0) & (their_rest > 0) & (sides >= shared)
+    possible = possible & (bound(_KIND) >= box[_LABEL]) & (bound(_KIND + 1) >= -box[_LABEL])
+
+    # Each lies in a strip along its long side, and crossing strips share a parallelogram.
+    turn, spread = interval(_TURN, box[_HEADING])
+    turn = _least(abs(turn), abs(abs(turn) - math.pi))
+    gap, sine = turn - spread - _SLACK, _least(shorts * (4 * short) / shared, one)
+    gap = where(gap > 0, gap, 0.0)
+    possible = possible & (gap - gap * gap * gap * (1 / 6) <= sine)
+    sine = _least(turn + spread, sine) + _SLACK
+
+    # Along each axis of a box, the centroid of a part lies within half a side, times the share outside that part.
+    cos, sin = (box[COS], box[SIN]) if box[HALF_X] >= box[HALF_Y] else (-box[SIN], box[COS])
+    (x, half_x), (y, half_y) = interval(_X, box[X]), interval(_Y, box[Y])
+    along = abs(x * cos + y * sin) - half_x * abs(cos) - half_y * abs(sin)
+    across = abs(y * cos - x * sin) - half_x * abs(sin) - half_y * abs(cos)
+    possible = possible & (along <= own_rest * long + their_rest * (longs + shorts * sine))
+    return true_bits(possible & (across <= own_rest * short + their_rest * (longs * sine + shorts)))
 
 
 @inline
@@ -52,120 +195,66 @@ def _hull_overlap(a: Footprint, b: Footprint, cos: float, sin: float) -> float:
 
 
 @subroutine
-def _share_more_than(a: Footprint, b: Footprint, area: float) -> bool:
+def _overlap_exceeds(a: Footprint, b: Footprint, fraction: float) -> bool:
     cos, sin = abs(a[COS] * b[COS] + a[SIN] * b[SIN]), abs(a[SIN] * b[COS] - a[COS] * b[SIN])
-    # Each box lies in a strip along either of its axes, and crossing strips share a parallelogram.
-    possible = (
-        (4 * _SLACK * min(a[HALF_X] * b[HALF_X], a[HALF_Y] * b[HALF_Y]) > area * sin)
-        & (4 * _SLACK * min(a[HALF_X] * b[HALF_Y], a[HALF_Y] * b[HALF_X]) > area * cos)
-        & (_SLACK * min(_hull_overlap(a, b, cos, sin), _hull_overlap(b, a, cos, sin)) > area)
-    )
+    area = (4 * a[HALF_X] * a[HALF_Y] + 4 * b[HALF_X] * b[HALF_Y]) * fraction
+    inner_a, inner_b = min(a[HALF_X], a[HALF_Y]), min(b[HALF_X], b[HALF_Y])
+    disc = min(inner_a, inner_b, (inner_a + inner_b - math.sqrt((a[X] - b[X]) ** 2 + (a[Y] - b[Y]) ** 2)) / 2)
+    if 3 * disc * abs(disc) > area + 1e-6 * inner_a * inner_b:  # a disc of this radius lies in both
+        return True
+    possible = (1 + _SLACK) * min(_hull_overlap(a, b, cos, sin), _hull_overlap(b, a, cos, sin)) > area
     return possible and shared_area(a, b) > area * (1 + 1e-15)  # an IoU of exactly the threshold stays
 
 
 @inline
-def _list_suppresses(entry: int, link: int, level: int, query: Any, kept: np.ndarray, links: np.ndarray) -> bool:
-    box, label, threshold, spread = query
-    fraction = threshold / (1 + threshold)
-    while entry:
-        other = kept[entry]
-        x, y, reach = other[X] - box[X], other[Y] - box[Y], _reach(box[_RADIUS], other[_RADIUS], spread)
-        least_area = (box[_AREA] + other[_AREA]) * fraction
-        if (
-            (x * x + y * y <= reach * reach)
-            & (min(box[_AREA], other[_AREA]) > least_area)
-            & (links[entry, _LABEL] == label)
-            & (links[entry, _LEVEL] == level)
-        ) and _share_more_than(_footprint(box), _footprint(other), least_area):
-            return True
-        entry = links[entry, link]
-    return False
-
-
-@inline
-def _level_suppresses(
-    level: int, summary: np.ndarray, query: Any, kept: np.ndarray, links: np.ndarray, buckets: np.ndarray
-) -> bool:
-    box, label, threshold, spread = query
-    # Two boxes share at most either's area, or the width of one times the diagonal of the other.
-    by_sides = min(4 * min(box[HALF_X], box[HALF_Y]) * summary[_MAX_RADIUS], 2 * summary[_MAX_WIDTH] * box[_RADIUS])
-    if min(by_sides, box[_AREA], summary[_MAX_AREA]) * _SLACK <= max(box[_AREA], summary[_MIN_AREA]) * threshold:
-        return False
-    reach, scale = _reach(box[_RADIUS], summary[_MAX_RADIUS], spread), summary[_CELLS_PER_METRE]
-    left, right = _cell(box[X] - reach, scale), _cell(box[X] + reach, scale) + 1
-    near, far = _cell(box[Y] - reach, scale), _cell(box[Y] + reach, scale) + 1
-    if 2.0 * (right - left) * (far - near) >= summary[_COUNT]:
-        return _list_suppresses(int(summary[_LATEST]), _NEXT_IN_LEVEL, level, query, kept, links)
-    for x in range(left, right):
-        for y in range(near, far):
-            first = np.int64(buckets[_bucket(x, y, level, label, len(buckets))])
-            if _list_suppresses(first, _NEXT_IN_BUCKET, level, query, kept, links):
-                return True
-    return False
-
-
-@inline
-def _level_of(length: float, width: float) -> int:
-    long, short = math.frexp(max(length, width))[1], math.frexp(min(length, width))[1]
-    return min(max(long + _SIZES // 2, 0), _SIZES - 1) * _ASPECTS + min(max(long - short, 0), _ASPECTS - 1)
-
-
-@inline
-def _file(entry: int, level: int, summary: np.ndarray, query: Any, links: np.ndarray, buckets: np.ndarray) -> None:
-    box, label, _, spread = query
-    if summary[_COUNT] == 0:
-        summary[_MIN_AREA], summary[_CELLS_PER_METRE] = box[_AREA], 1 / (spread * box[_RADIUS])
-    scale = summary[_CELLS_PER_METRE]
-    bucket = _bucket(_cell(box[X], scale), _cell(box[Y], scale), level, label, len(buckets))
-    links[_NEXT_IN_BUCKET], links[_NEXT_IN_LEVEL] = buckets[bucket], summary[_LATEST]
-    links[_LABEL], links[_LEVEL] = label, level
-    buckets[bucket] = summary[_LATEST] = entry
-    summary[_COUNT] += 1
-    summary[_MAX_RADIUS] = max(summary[_MAX_RADIUS], box[_RADIUS])
-    summary[_MAX_WIDTH] = max(summary[_MAX_WIDTH], 2 * min(box[HALF_X], box[HALF_Y]))
-    summary[_MIN_AREA], summary[_MAX_AREA] = min(summary[_MIN_AREA], box[_AREA]), max(summary[_MAX_AREA], box[_AREA])
+def _strike(rank: int, places: np.ndarray, first_leaf: int, alive: np.ndarray) -> None:
+    branch, places[rank] = first_leaf * _FAN + places[rank], -1
+    while branch >= 0:
+        node = branch // _FAN
+        alive[node] &= ~(1 << branch % _FAN)
+        branch = -1 if alive[node] else node - 1
 
 
 @kernel
 def _select(
-    boxes: np.ndarray,
+    rows: np.ndarray,
     labels: np.ndarray,
-    threshold: float,
     order: np.ndarray,
+    threshold: float,
+    tree: Any,
+    places: np.ndarray,
+    budget: int,
     kept: np.ndarray,
-    links: np.ndarray,
-    levels: np.ndarray,
-    buckets: np.ndarray,
-) -> int:
-    # The intersection's centroid lies within radius * (unshared area / shared area) of each centre.
-    spread = min((1 - threshold) / threshold, 2.0) * _SLACK + 1e-6
-    count, in_use, used = 0, levels[:, _USED], 0
-    for rank in range(len(order)):
-        if count + 1 == len(kept):
+    count: int,
+) -> tuple[int, bool]:
+    """Go on filling `kept` for about `budget` visits to nodes. Returns its length, and whether it is complete."""
+    bounds, alive, first_leaf, ranks, queue = tree
+    fraction = threshold / (1 + threshold)
+    for rank in range(len(rows)):
+        if places[rank] < 0:
+            continue
+        if budget < 0:
+            return count, False
+        box, kept[count] = rows[rank], order[rank]
+        count += 1
+        if count == len(kept):
             break
-        index = order[rank]
-        box, length, width = kept[count + 1], boxes[index, 3], boxes[index, 4]
-        box[X], box[Y], box[HALF_X], box[HALF_Y] = boxes[index, 0], boxes[index, 1], length / 2, width / 2
-        box[COS], box[SIN] = math.cos(boxes[index, 6]), math.sin(boxes[index, 6])
-        box[_RADIUS], box[_AREA] = math.sqrt(length * length + width * width) / 2, length * width
-        query, own = (box, labels[index] if len(labels) else 0, threshold, spread), _level_of(length, width)
-        for turn in range(-1, used):  # its own level first, as the likeliest to suppress it
-            level = own if turn < 0 else int(in_use[turn])
-            if (turn < 0 or level != own) and _level_suppresses(level, levels[level], query, kept, links, buckets):
-                break
-        else:
-            order[count] = index
-            count += 1
-            if box[_AREA] > 0:
-                if levels[own, _COUNT] == 0:
-                    in_use[used] = own
-                    used += 1
-                _file(count, own, levels[own], query, links[count], buckets)
-    return count
-
-
-def suppress(boxes: np.ndarray, labels: np.ndarray, threshold: float, order: np.ndarray, limit: int) -> np.ndarray:
-    """The first `limit` survivors of `order`, which is overwritten. Empty `labels` mean one class."""
-    kept, links = np.empty((limit + 1, 8)), np.empty((limit + 1, 4), np.int64)
-    levels, buckets = np.zeros((_LEVELS, 8)), np.zeros(2 << limit.bit_length(), np.int32)
-    return order[: _select(boxes, labels, threshold, order, kept, links, levels, buckets)].copy()
+        _strike(rank, places, first_leaf, alive)
+        queue[0], visited, queued = 0, 0, 1
+        while visited < queued:
+            node = queue[visited]
+            visited += 1
+            branches = alive[node] & _within_reach(bounds, node, box, threshold * (1 - _SLACK))
+            while branches:
+                branch = node * _FAN + lowest_bit(branches)
+                branches &= branches - 1
+                if node < first_leaf:
+                    queue[queued] = branch + 1
+                    queued += 1
+                    continue
+                other = ranks[branch - first_leaf * _FAN]
+                alike = len(labels) == 0 or labels[order[other]] == labels[order[rank]]
+                if alike and _overlap_exceeds(_footprint(rows[other]), _footprint(box), fraction):
+                    _strike(other, places, first_leaf, alive)
+        budget -= visited
+    return count, True
