@@ -1,6 +1,9 @@
 """Reduce the feature rows of each group in a stream of `hits` records, and the gradient of that.
 
 Channels go through in blocks that stay in registers: four vectors at a time, then one, then a masked rest.
+
+A record that is kept for the gradient of a maximum may go on after its points, with the winning point in each channel
+of each crowded group. Other groups' winners are found again.
 """
 
 from typing import Any
@@ -11,13 +14,24 @@ from pillarkit._checks import read_only
 from pillarkit._cpu.blocks import allocate, zeros
 from pillarkit._cpu.hits import BOX, GROUPS, HEADER, LENGTH
 from pillarkit._cpu.jit import inline, kernel, subroutine
-from pillarkit._cpu.lanes import HAS_FLOAT16, count_true, full_like, load_like, prefetch, store, where, zeros_for
+from pillarkit._cpu.lanes import (
+    HAS_FLOAT16,
+    count_true,
+    full_like,
+    load_like,
+    load_value,
+    prefetch,
+    store,
+    where,
+    zeros_for,
+)
 from pillarkit._cpu.simd import CACHE_LINE
 from pillarkit._cpu.target import LANES
 from pillarkit._cpu.threads import run_range
 
 MAX, MEAN, SUM = range(3)
 _WIDE = 4 * LANES
+_CROWDED, _PACKED = 4, LANES  # points in a group, from which winners are kept, and then served one by one
 _SLAB = 64  # the fewest channels that a thread takes in the backward pass
 _REUSE = 64  # hits for each point, from which slabs are copied
 
@@ -62,7 +76,8 @@ def _reduce(zero: Any, rest: Any, features: np.ndarray, channel: int, group: Any
 
 
 @inline
-def _winners(zero: Any, rest: Any, features: np.ndarray, channel: int, group: Any) -> Any:
+def _maximum(zero: Any, rest: Any, features: np.ndarray, channel: int, group: Any) -> tuple[Any, Any]:
+    """The largest values, and their points."""
     points, first, last = group
     best, winner = full_like(zero, -np.inf), full_like(zero, -1)
     for i in range(first, last):
@@ -70,7 +85,7 @@ def _winners(zero: Any, rest: Any, features: np.ndarray, channel: int, group: An
         value = load_like(zero, features, point * features.shape[1] + channel, rest)
         winner = where(value > best, full_like(zero, point), winner)
         best = where(value > best, value, best)
-    return winner
+    return best, winner
 
 
 @kernel
@@ -101,6 +116,65 @@ def reduce_groups(
         at += records[at + LENGTH]
 
 
+@inline
+def _note(zero: Any, rest: Any, features: np.ndarray, channel: int, group: Any, values: Any, winners: Any) -> None:
+    best, winner = _maximum(zero, rest, features, channel, group)
+    store(values[0], values[1] + channel, where(best > -np.inf, best, 0.0), rest)
+    store(winners[0], winners[1] + channel, winner, rest)
+
+
+@kernel
+def _reduce_noting(records: np.ndarray, features: np.ndarray, clear: bool, out: np.ndarray, noted: np.ndarray) -> int:
+    wide, narrow, channels = zeros_for(features, _WIDE), zeros_for(features, LANES), features.shape[1]
+    at = used = 0
+    while at < len(records):
+        cells, counts, points = unpack(records, at)
+        box, last, copy = out[records[at + BOX]], 0, noted[used:]
+        if clear and len(cells) * channels < len(box):
+            for i in range(len(box)):
+                box[i] = 0
+        record = records[at : at + records[at + LENGTH]]
+        for i in range(len(record)):
+            copy[i] = record[i]
+        length = len(record)
+        for index in range(len(cells)):
+            group, values, channel = (points, last, last + counts[index]), (box, cells[index] * channels), 0
+            last = group[2]
+            while channel + _WIDE <= channels:
+                _note(wide, None, features, channel, group, values, (copy, length))
+                channel += _WIDE
+            while channel + LANES <= channels:
+                _note(narrow, None, features, channel, group, values, (copy, length))
+                channel += LANES
+            if channel < channels:
+                _note(narrow, channels - channel, features, channel, group, values, (copy, length))
+            length += channels * (counts[index] >= _CROWDED)
+        copy[LENGTH] = length
+        at, used = at + len(record), used + length
+    return used
+
+
+@kernel
+def _count_crowded(records: np.ndarray) -> int:
+    at = crowded = 0
+    while at < len(records):
+        counts = unpack(records, at)[1]
+        for index in range(len(counts)):
+            crowded += counts[index] >= _CROWDED
+        at += records[at + LENGTH]
+    return crowded
+
+
+def reduce_and_keep(records: np.ndarray, features: np.ndarray, mode: int, clear: bool, out: np.ndarray) -> np.ndarray:
+    """As `reduce_groups` with a `nothing` of 0. Returns a copy of the records, for `spread_gradient`."""
+    winners = _count_crowded(records) * features.shape[1] if mode == MAX else 0
+    if not 0 < winners < 2**31 - len(records):
+        reduce_groups(records, features, mode, 0.0, clear, out)
+        return records.copy()
+    noted = np.empty(len(records) + winners + features.shape[1], np.int32)
+    return noted[: _reduce_noting(records, features, clear, out, noted)]
+
+
 @kernel
 def write_argmax(records: np.ndarray, features: np.ndarray, out: np.ndarray) -> None:
     """Write the winning point of each occupied cell and channel into `out` [boxes, cells * channels]."""
@@ -114,17 +188,21 @@ def write_argmax(records: np.ndarray, features: np.ndarray, out: np.ndarray) -> 
             last = group[2]
             for channel in range(0, channels, LANES):
                 rest = channels - channel
-                store(box, cells[index] * channels + channel, _winners(zero, rest, features, channel, group), rest)
+                store(box, cells[index] * channels + channel, _maximum(zero, rest, features, channel, group)[1], rest)
         at += records[at + LENGTH]
 
 
 @inline
 def _spread(
-    zero: Any, rest: Any, grad: Any, features: np.ndarray, channel: int, group: Any, mode: int, sums: np.ndarray
+    zero: Any, rest: Any, grad: Any, features: np.ndarray, channel: int, group: Any, rule: Any, sums: np.ndarray
 ) -> None:
-    points, first, last = group
+    """`rule` is the mode, and where the group's winners follow the points, or 0."""
+    (points, first, last), (mode, noted) = group, rule
     if mode == MAX:
-        winner = _winners(zero, rest, features, channel, group)
+        if noted:
+            winner = load_like(zero, points, noted + channel, rest)
+        else:
+            winner = _maximum(zero, rest, features, channel, group)[1]
         for i in range(first, last):
             point = points[np.uint64(i)]
             at = point * features.shape[1] + channel
@@ -136,6 +214,15 @@ def _spread(
     for i in range(first, last):
         at = points[np.uint64(i)] * features.shape[1] + channel
         store(sums, at, load_like(zero, sums, at, rest) + grad, rest)
+
+
+@inline
+def _serve(winners: np.ndarray, grads: np.ndarray, row: int, begin: int, end: int, sums: np.ndarray) -> None:
+    for channel in range(begin, end):
+        point = winners[np.uintp(channel)]
+        if point >= 0:
+            at = np.uintp(point), np.uintp(channel)
+            sums[at] = sums[at] + load_value(grads, row + channel)
 
 
 @subroutine
@@ -167,12 +254,20 @@ def _spread_channels(
         cells, counts, points = unpack(records, starts[box])
         following = min(box + 1, len(starts) - 1)
         upcoming, last = unpack(records, starts[following])[0], 0
+        winners = 0
+        for index in range(len(cells) if mode == MAX else 0):
+            winners += counts[index]
         for index in range(len(cells)):
             # Occupied cells are too scattered for the CPU to foresee, so the next box's are fetched meanwhile.
             ahead = following * grads.shape[1] + (upcoming[index] if index < len(upcoming) else 0) * channels + skipped
             group, channel = (points, last, last + counts[index]), begin
             row, last = box * grads.shape[1] + cells[index] * channels + skipped, group[2]
-            rule = lone_mode if counts[index] == 1 else mode
+            noted = (winners + skipped) * ((mode == MAX) & (counts[index] >= _CROWDED) & (winners < len(points)))
+            winners += channels * (noted > 0)
+            if noted and counts[index] >= _PACKED:
+                _serve(points[noted:], grads, row, begin, end, sums)
+                continue
+            rule = lone_mode if counts[index] == 1 else mode, noted
             while channel + _WIDE <= end:
                 for offset in range(0, _WIDE, CACHE_LINE):
                     prefetch(grads, ahead + channel + offset)

@@ -8,7 +8,16 @@ import numpy as np
 
 from pillarkit._checks import read_only
 from pillarkit._cpu.blocks import allocate
-from pillarkit._cpu.groups import MAX, as_stored, from_stored, reduce_groups, spread_gradient, unpack, write_argmax
+from pillarkit._cpu.groups import (
+    MAX,
+    as_stored,
+    from_stored,
+    reduce_and_keep,
+    reduce_groups,
+    spread_gradient,
+    unpack,
+    write_argmax,
+)
 from pillarkit._cpu.hits import BOX, LENGTH, Cells, search
 from pillarkit._cpu.jit import kernel
 from pillarkit._cpu.threads import run_range
@@ -68,9 +77,10 @@ def forward(job: Pooling, keep_records: bool) -> tuple[np.ndarray, np.ndarray]:
     rows = _by_box(pooled)
 
     def use(records: np.ndarray) -> None:
-        reduce_groups(records, features, job.mode, 0.0, not zero, rows)
         if keep_records:
-            batches.append(records.copy())
+            batches.append(reduce_and_keep(records, features, job.mode, not zero, rows))
+        else:
+            reduce_groups(records, features, job.mode, 0.0, not zero, rows)
 
     _for_each_batch(job, use)
     return from_stored(pooled, job.features.dtype), _join(batches)
