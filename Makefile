@@ -5,7 +5,7 @@ ARM_TESTS += tests/detect/test_decoding.py tests/detect/test_detector.py tests/d
 # These run full-size networks, which is too slow under emulation.
 ARM_TESTS += -k 'not validation_frame and not no_origin and not bundled and not steady_state'
 
-.PHONY: demo test test-slow test-gpu test-arm bench bench-arm
+.PHONY: demo test test-slow test-gpu test-arm bench bench-accuracy bench-arm
 
 demo: .venv/core.installed
 	$(BIN)/pillarkit demo
@@ -32,8 +32,12 @@ test-arm: build/arm/python .venv/test.installed
 	NUMBA_CACHE_DIR=build/arm/cache $(BIN)/python -m tools.cross compile build/arm/signatures
 	build/arm/python -m pytest $(ARM_TESTS)
 
-bench: .venv/bench.installed
-	$(BIN)/python -m benchmarks.report
+# `make bench SECTIONS="reading nms"` measures only those.
+bench: .venv/peers.installed
+	$(BIN)/python -m benchmarks.report $(SECTIONS)
+
+bench-accuracy: .venv/bench.installed
+	$(BIN)/python -m benchmarks.accuracy
 
 bench-arm: build/arm/python .venv/core.installed
 	$(BIN)/python -m benchmarks.cortex_a55
@@ -47,6 +51,10 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+.venv/peers.installed: .venv/bench.installed
+	$(BIN)/python -m pip install --quiet --editable ".[las,ros]" matplotlib shapely
 	touch $@
 
 build/arm/python: pyproject.toml tools/arm-setup.sh | $(BIN)/python

@@ -134,7 +134,9 @@ def host(_):
         taken = median_ms(lambda: seen.extend(map(detector, scans))) / len(scans)  # noqa: B023
         stages = np.median(np.reshape([list(found.timings.values()) for found in seen], (-1, len(scans), 5)), 0).mean(0)
         rows.append((name, taken, stages[0], stages[1] + stages[2], stages[3], usual / taken, tuned / taken))
-    print_table(("Host work", "ms", "encode, scatter", "decode", "NMS", "x padded", "x no padding"), rows)
+    print_table(
+        ("Host work", "ms", "encode, scatter", "decode", "NMS", "Padded NumPy / ours", "Unpadded NumPy / ours"), rows
+    )
 
 
 def _rate_ms(results):

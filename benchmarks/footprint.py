@@ -1,18 +1,14 @@
 """Start-up time, memory and scaling, each in a process of its own: python -m benchmarks.footprint"""
 
-import os
-import statistics
-import subprocess
-import sys
+import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 import pillarkit as pk
 from benchmarks.scans import full_scans, typical_scan
-from benchmarks.timing import SHARED, median_ms, print_table
+from benchmarks.timing import SHARED, median_ms, print_table, python
 from pillarkit.bench.standard_model import standard_model
 
 SCANS = SHARED / "data/kitti/val/velodyne"
@@ -26,29 +22,27 @@ for number, path in zip(range(1, 1001), itertools.cycle(paths)):
 """
 
 
-def command_seconds(folder: Path, *options: object) -> float:
-    command = [sys.executable, "-m", "pillarkit", "detect", SCANS / "000008.bin", "--picture", *options]
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
-    start = time.perf_counter()
-    subprocess.run(command, env=environment, cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - start
+def command_seconds(folder: Path, *options: object, samples: int = 3) -> float:
+    def run() -> None:
+        shutil.rmtree(folder / "out", ignore_errors=True)  # or it would resume
+        command = ["-m", "pillarkit", "detect", SCANS / "000008.bin", "--picture", "--out", folder / "out", *options]
+        python(*command, NUMBA_CACHE_DIR=folder / "kernels")
+
+    return median_ms(run, samples=samples, warmups=0) / 1e3
 
 
 def rows(folder: Path):
     model = folder / "standard.onnx"
     standard_model(typical_scan()).save(model)
-    yield "`pillarkit detect scan.bin --picture`, first run ever", f"{command_seconds(folder):.1f} s"
+    yield "`pillarkit detect scan.bin --picture`, first run ever", f"{command_seconds(folder, samples=1):.1f} s"
     for name, options in (("bundled", ()), ("standard", ("--model", model))):
-        seconds = statistics.median(command_seconds(folder, *options) for _ in range(3))
+        seconds = command_seconds(folder, *options)
         yield f"The same later, {name} model", f"{seconds:.2f} s"
 
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "kernels")}
-    peaks = subprocess.run(
-        [sys.executable, "-c", PEAKS, model, SCANS], env=environment, check=True, capture_output=True
-    )
+    peaks = python("-c", PEAKS, model, SCANS, NUMBA_CACHE_DIR=folder / "kernels")
     yield (
         "Peak memory, standard model, after 100 and 1,000 scans",
-        "{:.0f} and {:.0f} MB".format(*map(float, peaks.stdout.split())),
+        "{:.0f} and {:.0f} MB".format(*map(float, peaks.split())),
     )
 
     detector, scan, rng = pk.Detector(model), full_scans()[0], np.random.default_rng(0)

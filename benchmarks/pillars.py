@@ -6,21 +6,13 @@ from spconv.pytorch.utils import PointToVoxel
 from threadpoolctl import threadpool_limits
 
 import pillarkit as pk
-from benchmarks.scans import KITTI_RANGE, KITTI_SIZE, camera_view_scans, full_scans, typical_scan
+from benchmarks import plain
+from benchmarks.scans import ALL_ROUND, KITTI_RANGE, KITTI_SIZE, camera_view_scans, full_scans, typical_scan
 from benchmarks.timing import median_ms, print_table
 from pillarkit.bench.standard_model import standard_model
 from pillarkit.model import Encoder, EncoderLayer, Model, PillarGrid
 
-ALL_ROUND = (-69.12, -69.12, -3, 69.12, 69.12, 1)
 ARTICLE_RANGE = (-40.96, -40.96, -np.inf, 40.96, 40.96, np.inf)
-
-
-def torch_decorate(voxels: torch.Tensor, coords: torch.Tensor, counts: torch.Tensor, extent: tuple) -> torch.Tensor:
-    xyz, size, low = voxels[..., :3], torch.tensor(KITTI_SIZE), torch.tensor(extent[:3])
-    mean, centre = xyz.sum(1) / counts[:, None], coords.flip(1) * size + (size / 2 + low)
-    features = torch.cat([voxels, xyz - mean[:, None], xyz - centre[:, None]], 2)
-    features *= (torch.arange(32) < counts[:, None])[..., None]
-    return features
 
 
 def torch_encoder(layer: EncoderLayer):
@@ -32,7 +24,7 @@ def torch_encoder(layer: EncoderLayer):
     @torch.inference_mode()
     def encode(points: np.ndarray) -> np.ndarray:
         voxels, coords, counts = voxelizer(torch.from_numpy(points))
-        features = torch_decorate(voxels, coords, counts, KITTI_RANGE)
+        features = plain.decorate(voxels, coords, counts, KITTI_RANGE)
         hidden = torch.nn.functional.batch_norm(
             (features @ weight.T).permute(0, 2, 1), zeros, ones, ones, bias, eps=1e-12
         )

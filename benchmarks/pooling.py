@@ -1,11 +1,10 @@
 """RoI-aware pooling beside the plain algorithm and the memory floor.
 
-python -m benchmarks.pooling [parta2] [matrix] [large] [tiny] [--threads N]
+python -m benchmarks.pooling [parta2] [matrix] [large] [--threads N]
 """
 
 import argparse
 import itertools
-import time
 import tracemalloc
 
 import numpy as np
@@ -14,9 +13,9 @@ import torch
 import pillarkit as pk
 import pillarkit.torch as pkt
 from benchmarks import pooling_baseline
-from benchmarks.timing import SHARED, median_ms, print_table
+from benchmarks.scans import cars_on
+from benchmarks.timing import SHARED, brief_ms, median_ms, print_table, versus
 
-CAR = np.array([3.9, 1.6, 1.56])
 SLOTS = 128
 GATHER_BYTES = 1 << 18  # the floor gathers into a buffer that stays in the cache
 
@@ -25,32 +24,16 @@ def timed(call):
     return median_ms(call, samples=100, warmups=50)
 
 
-def timed_briefly(call):
-    """For calls of up to seconds: as many samples as fit in 0.2 s."""
-    start = time.perf_counter()
-    call()
-    elapsed = time.perf_counter() - start
-    return median_ms(call, samples=min(100, int(0.2 / elapsed)), warmups=0) if elapsed < 0.2 else elapsed * 1e3
-
-
 def fill_ms(like):
     buffer = np.ones(like.nbytes, np.uint8)  # bytes, for which NumPy calls memset
-    return timed_briefly(lambda: buffer.fill(0))
+    return brief_ms(lambda: buffer.fill(0))
 
 
 def gather_ms(features, table):
     kept = table[:, 1:][np.arange(1, table.shape[1]) <= table[:, :1]].astype(np.intp)
     rows = np.ones((GATHER_BYTES // features[0].nbytes, features.shape[1]), features.dtype)
     parts = [(part, rows[: len(part)]) for part in np.split(kept, range(len(rows), len(kept), len(rows)))]
-    return timed_briefly(lambda: [features.take(part, 0, out, "clip") for part, out in parts])
-
-
-def cars_on(points, count, rng):
-    """Car-sized boxes on the ground, each at a point above it: many overlap, as proposals do."""
-    raised = points[(points[:, 2] > -1.4) & (points[:, 2] < 0)]
-    centres = raised[rng.choice(len(raised), count)] * (1, 1, 0) + (0, 0, -0.9)
-    sizes = CAR * rng.uniform(0.9, 1.1, (count, 3))
-    return np.column_stack([centres, sizes, rng.uniform(-np.pi, np.pi, count)]).astype(np.float32)
+    return brief_ms(lambda: [features.take(part, 0, out, "clip") for part, out in parts])
 
 
 def read_scan(path):
@@ -86,7 +69,7 @@ def parta2_rows():
 
 
 def compare(rois, points, features, out_size, mode):
-    """Output size, kept points, then baseline, ours, gain, floor and ours over floor, forward and backward."""
+    """Output size, kept points, then for each direction the baseline, ours beside it, and ours over the floor."""
     arguments = rois, points, features, out_size, SLOTS, mode
     expected, plain_backward, table = pooling_baseline.pool(*arguments)
     pooled, backward = pk.ops.roiaware_pool3d_vjp(*arguments)
@@ -98,8 +81,13 @@ def compare(rois, points, features, out_size, mode):
         (lambda: pooling_baseline.pool(*arguments), lambda: pk.ops.roiaware_pool3d(*arguments), pooled),
         (lambda: plain_backward(pooled), lambda: backward(pooled), features),
     ):
-        plain_ms, our_ms, floor = timed_briefly(plain), timed(ours), fill_ms(filled) + gather
-        row += [plain_ms, our_ms, f"{1 - our_ms / plain_ms:.1%}", floor, our_ms / floor]
+        plain_ms, our_ms, floor = brief_ms(plain), timed(ours), fill_ms(filled) + gather
+        row += [plain_ms, versus(our_ms, plain_ms), our_ms / floor]
+    both = (
+        brief_ms(lambda pool=pool: pool(*arguments)[1](pooled), 0.1)
+        for pool in (pk.ops.roiaware_pool3d_vjp, pooling_baseline.pool)
+    )
+    row.append(versus(*both))
     return row
 
 
@@ -129,17 +117,9 @@ def large_rows():
         yield mode, boxes, channels, cells, *compare(cars_on(points, boxes, rng), points, features, cells, mode)
 
 
-def tiny_rows():
-    rng = np.random.default_rng(0)
-    for boxes, count, channels in (1, 16, 4), (6, 96, 64):
-        points = rng.uniform(-1.3, 0, (count, 3)).astype(np.float32)
-        inputs = cars_on(points, boxes, rng), points, np.ones((count, channels), np.float32)
-        yield boxes, count, channels, 1e3 * timed(lambda inputs=inputs: pk.ops.roiaware_pool3d(*inputs, 4))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["parta2", "matrix", "large", "tiny"])
+    parser.add_argument("tables", nargs="*", default=["parta2", "matrix", "large"])
     parser.add_argument("--threads", type=int, default=1, help="ours only: the baseline and the floor use one")
     parser.add_argument("--modes", nargs="+", default=["max", "avg"])
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float16"])
@@ -147,14 +127,13 @@ def main():
     parser.add_argument("--channels", nargs="+", type=int, default=[64, 512])
     options = parser.parse_args()
     pk.set_num_threads(options.threads)
-    times = ["baseline", "ours", "gain", "floor", "ours / floor"]
-    compared = ["output MB", "kept points", *times, *(f"backward {name}" for name in times)]
+    compared = ["output MB", "kept points", "forward: baseline", "ours", "/ floor", "backward: baseline", "ours"]
+    compared += ["/ floor", "both, ours"]
     ratios = ["zero-fill", "NumPy", "NumPy / fill", "torch", "torch / fill"]
     tables = {
         "parta2": (["scans", "kept points", "baseline", *ratios, "backward", "extra MB"], parta2_rows()),
         "matrix": (["mode", "type", "cells", "boxes", "channels", *compared], matrix_rows(options)),
         "large": (["mode", "boxes", "channels", "cells a side", *compared], large_rows()),
-        "tiny": (["boxes", "points", "channels", "microseconds"], tiny_rows()),
     }
     print(f"Milliseconds, on {options.threads} thread(s)")
     for name in options.tables:

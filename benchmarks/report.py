@@ -1,13 +1,15 @@
-"""Measure everything on docs/performance.md again, and redraw the README's chart: make bench
+"""Measure every table of the performance pages again, and redraw the README's chart: make bench
 
 Name sections to redo only those. Each table stands between ``<!-- name -->`` and ``<!-- end -->``.
 """
 
+import importlib.util
 import os
 import platform
 import re
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,10 +19,13 @@ from PIL import Image, ImageDraw, ImageFont
 import pillarkit as pk
 from pillarkit._cpu.target import UNIT
 from pillarkit._files import write_atomically
+from pillarkit.precompile import precompile
 from pillarkit.viz import save_picture
 
 ROOT = Path(__file__).parents[1]
-PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/images/speed.png"
+PAGES, CHART = (ROOT / "docs/performance.md", ROOT / "docs/performance-operators.md"), ROOT / "docs/images/speed.png"
+PACKAGES = ("numba", "numpy", "ml_dtypes", "openvino", "onnxruntime", "torch", "spconv", "shapely", "matplotlib")
+CPU_INFO = Path("/proc/cpuinfo")
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 SECTIONS = {
     "detection": (["detection"], {}),
@@ -29,7 +34,22 @@ SECTIONS = {
     "avx2": (["quantized", "speed", "openvino"], AVX2),
     "pillars": (["pillars"], {}),
     "footprint": (["footprint"], {}),
-    "sweep": (["sweep"], {}),
+    "start": (["commands", "start"], {}),
+    "many": (["commands", "detect"], {}),
+    "commands": (["commands", "others"], {}),
+    "reading": (["reading"], {}),
+    "tools": (["tools"], {}),
+    "scoring": (["scoring"], {}),
+    "training": (["training"], {}),
+    "host": (["deployment", "host"], {}),
+    "stream": (["deployment", "stream"], {}),
+    "operators": (["operators"], {}),
+    "mmcv": (["boxes", "mmcv"], {}),
+    "nms": (["boxes", "nms"], {}),
+    "parta2": (["pooling", "parta2"], {}),
+    "parta2-threads": (["pooling", "parta2", "--threads", "2"], {}),
+    "pooling-matrix": (["pooling", "matrix"], {}),
+    "pooling-large": (["pooling", "large"], {}),
 }
 # Each bar's label, and the section and the start of the row whose first ratio it shows.
 BARS = (
@@ -43,11 +63,12 @@ BARS = (
 
 
 def machine() -> str:
-    packages = ", ".join(
-        f"{name} {version(name)}" for name in ("numba", "numpy", "openvino", "onnxruntime", "torch", "spconv")
+    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    model = re.search(r"model name\s*: (.*)", CPU_INFO.read_text()) if CPU_INFO.exists() else None
+    cpu = f"{model[1] if model else platform.machine()} (`{get_host_cpu_name()}`, {UNIT.name})"
+    return (
+        f"{pk.get_num_threads()} cores of {cpu}, {platform.system()}, Python {platform.python_version()},\n{packages}."
     )
-    cpu = f"{pk.get_num_threads()} cores of `{get_host_cpu_name()}` ({UNIT.name})"
-    return f"{cpu}, Python {platform.python_version()},\n{packages}."
 
 
 def measure(section: str) -> str:
@@ -64,7 +85,7 @@ def block(section: str) -> re.Pattern[str]:
 
 
 def replace(page: str, section: str, text: str) -> str:
-    return block(section).sub(f"{text}\n", page, count=1)
+    return block(section).sub(lambda _: f"{text}\n", page, count=1)
 
 
 def draw_chart(page: str) -> Image.Image:
@@ -86,9 +107,29 @@ def draw_chart(page: str) -> Image.Image:
     return chart
 
 
+def main(sections: list[str]) -> None:
+    if unknown := set(sections) - set(SECTIONS):
+        sys.exit(f"no section {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
+    pages = {name: next(page for page in PAGES if block(name).search(page.read_text())) for name in sections}
+    precompile(operators=True)
+    failed = []
+    for section, page in pages.items():
+        if section == "mmcv" and not importlib.util.find_spec("mmcv"):
+            print("mmcv is not installed, so its table stays as it is.")
+            continue
+        start = time.perf_counter()
+        try:
+            table = measure(section)
+        except subprocess.CalledProcessError:
+            failed.append(section)
+            continue
+        print(f"\n{section}, in {time.perf_counter() - start:.0f} s\n{table}", flush=True)
+        write_atomically(page, replace(replace(page.read_text(), section, table), "machine", machine()))
+    if any(section in pages for _, section, _ in BARS):
+        save_picture(draw_chart(PAGES[0].read_text()), CHART)
+    if failed:
+        sys.exit(f"these failed, and their tables stay as they were: {' '.join(failed)}")
+
+
 if __name__ == "__main__":
-    for section in sys.argv[1:] or SECTIONS:
-        table = measure(section)
-        print(table, flush=True)
-        write_atomically(PAGE, replace(replace(PAGE.read_text(), section, table), "machine", machine()))
-    save_picture(draw_chart(PAGE.read_text()), CHART)
+    main(sys.argv[1:] or list(SECTIONS))

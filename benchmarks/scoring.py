@@ -4,16 +4,14 @@ python -m benchmarks.scoring
 """
 
 import json
-import os
-import subprocess
-import sys
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import SHARED, median_ms, print_table
+from benchmarks.timing import SHARED, brief_ms, median_ms, print_table, python
 from pillarkit.evaluation import evaluate, evaluate_frames
 from pillarkit.io.kitti import LidarLabels
 
@@ -48,27 +46,28 @@ def main(folder: Path) -> None:
         with tarfile.open(PEER / f"{name}.tar.xz") as archive:
             archive.extractall(folder, filter="data")
     inputs = folder / "label_2", folder / "detections"
-    command = [sys.executable, "-m", "pillarkit", "eval", *inputs, "--ids", PEER / "ids.txt", "--json"]
+    command = ["-m", "pillarkit", "eval", *inputs, "--ids", PEER / "ids.txt", "--json"]
 
     def run(*options: object) -> bytes:
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "cache")}
-        return subprocess.run([*command, *options], env=environment, capture_output=True, check=True).stdout
+        return python(*command, *options, NUMBA_CACHE_DIR=folder / "cache")
 
     first = median_ms(run, samples=1, warmups=0)
     expected = json.loads((PEER / "expected.json").read_text())
     gaps = largest_gaps(json.loads(run()), expected)
-    print(f"{(gaps <= 0.01).sum()} of {gaps.size} figures are within 0.01 of OpenPCDet's; largest gap {gaps.max():.2g}")
-    crowd = crowded_frames(1000, 60, 3)
+    assert gaps.max() <= 0.01, gaps.max()
     timings = {
         "The command, first run ever": first,
         "The command": median_ms(run, samples=5, warmups=0),
-        "The command with --plot": median_ms(lambda: run("--plot", folder / "curves.png"), samples=3, warmups=0),
-        "evaluate(), reading the files": median_ms(lambda: evaluate(*inputs), samples=3, warmups=1),
-        "OpenPCDet, without reading (recorded earlier)": expected["seconds"]["wall"] * 1e3,
-        "LiDAR mode: 60,000 labels, 180,000 detections": median_ms(
-            lambda: evaluate_frames(*crowd), samples=3, warmups=0
-        ),
+        "The command with `--plot`": median_ms(lambda: run("--plot", folder / "curves.png"), samples=3, warmups=0),
+        "`evaluate()`, including reading the 7,538 files": median_ms(lambda: evaluate(*inputs), samples=3, warmups=1),
+        "OpenPCDet's scorer on one EPYC core, without reading or compiling (a recorded time)": expected["seconds"][
+            "wall"
+        ]
+        * 1e3,
     }
+    for frames in 10, 1000, 10_000:
+        score = partial(evaluate_frames, *crowded_frames(frames, 60, 3))
+        timings[f"LiDAR mode in memory: {frames * 60:,} labels, {frames * 180:,} detections"] = brief_ms(score, 2)
     print_table(["What", "Seconds"], [(name, taken / 1e3) for name, taken in timings.items()])
 
 

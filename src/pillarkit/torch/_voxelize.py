@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,15 +57,16 @@ def _places(point_voxel: Tensor, slots: int) -> tuple[Tensor, Tensor, Tensor, Te
 
 def _voxelize_cpu(points: Tensor, size: list[float], extent: list[float], *caps: int | None) -> tuple[Tensor, ...]:
     found = ops.voxelize(to_array(points), size, extent, *caps)
-    voxels, point_voxel = from_array(found.voxels, points.dtype), from_array(found.point_voxel)
+    voxels = from_array(found.voxels, points.dtype)
     if points.dtype == torch.float64:  # binned in float32, but the values keep their precision
-        *places, kept = _places(point_voxel, voxels.shape[1])
+        *places, kept = _places(from_array(found.point_voxel), voxels.shape[1])
         point, voxel, slot = (column[kept] for column in places)
         voxels[voxel, slot] = points[point]
         voxels[voxel, slot, :3] -= points.new_tensor(make_grid(size, extent).origin.tolist())
-    dropped = point_voxel.new_tensor(found.dropped, dtype=torch.int64)
     # The kernel's integer arrays are rows of larger ones, and compiled graphs expect fresh, aligned memory.
-    return voxels, from_array(found.coords).clone(), from_array(found.counts).clone(), point_voxel.clone(), dropped
+    # NumPy copies them, since torch would wake its threads, which then spin against ours.
+    integers = (from_array(array.copy()) for array in (found.coords, found.counts, found.point_voxel))
+    return voxels, *integers, from_array(np.array(found.dropped, np.int64))
 
 
 def _voxelize_fake(points: Tensor, size: list[float], extent: list[float], slots: int | None, cap: int | None) -> Any:
