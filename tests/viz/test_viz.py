@@ -10,7 +10,7 @@ import pillarkit as pk
 from pillarkit._cpu.voxelize import Dropped
 from pillarkit.batch import Job
 from pillarkit.io.labels import LidarLabels
-from pillarkit.viz import RerunRecording, draw_birds_eye, save_animation
+from pillarkit.viz import RerunRecording, draw_birds_eye, save_animation, save_picture
 from pillarkit.viz.birds_eye import LABEL_COLOUR, class_colour
 from tests.batch.small import scan, small_model, write_scans
 
@@ -95,3 +95,13 @@ def test_the_viewer_gets_points_and_turned_boxes_over_time(monkeypatch):
     assert len(logged["points"].positions.as_arrow_array()) == len(scan(0))
     assert logged["detections"].half_sizes.as_arrow_array().to_pylist() == [[2, 1, 0.75]]
     assert logged["labels"].quaternions.as_arrow_array().to_pylist()[0] == pytest.approx([0, 0, 0.5**0.5, 0.5**0.5])
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (7, 5, 3), (7, 5, 4), (7, 5)])
+def test_a_saved_picture_reads_back_exactly(shape, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    save_picture(Image.fromarray(pixels), tmp_path / "picture.png")
+    with Image.open(tmp_path / "picture.png") as saved:
+        saved.verify()
+    with Image.open(tmp_path / "picture.png") as saved:
+        np.testing.assert_array_equal(saved, pixels)

@@ -1,13 +1,14 @@
 """A scan and its boxes from above, with x up and y to the left."""
 
 import io
+import struct
 import zlib
 from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from pillarkit._checks import as_array, check_int
 from pillarkit._cloud import Cloud, Points, as_cloud
@@ -103,8 +104,18 @@ def save_picture(picture: Image.Image, path: StrPath) -> None:
 
 
 def encode_picture(picture: Image.Image) -> bytes:
+    """As a PNG file."""
     content = io.BytesIO()
-    picture.save(content, "PNG", compress_level=2)
+    if picture.mode != "RGB":
+        picture.save(content, "PNG")
+        return content.getvalue()
+    # Pillow tries filters on every row. That takes three times as long as compressing, and gains nothing on dots.
+    rows = np.zeros((picture.height, 1 + 3 * picture.width), np.uint8)
+    rows[:, 1:] = np.asarray(picture).reshape(picture.height, -1)
+    content.write(b"\x89PNG\r\n\x1a\n")
+    PngImagePlugin.putchunk(content, b"IHDR", struct.pack(">II5B", *picture.size, 8, 2, 0, 0, 0))
+    PngImagePlugin.putchunk(content, b"IDAT", zlib.compress(rows.data, 1))
+    PngImagePlugin.putchunk(content, b"IEND")
     return content.getvalue()
 
 
@@ -114,7 +125,8 @@ def level_scene(
     """The valid points, the detections' boxes and the labels': level, in metres, and from the cloud's origin."""
     xyz = sensor.level_points(cloud.points)[:, :3]
     with np.errstate(over="ignore", invalid="ignore"):
-        xyz = xyz[(np.abs(xyz[:, 0]) + np.abs(xyz[:, 1]) + np.abs(xyz[:, 2])) < 1e5]
+        valid = np.abs(xyz[:, 0]) + np.abs(xyz[:, 1]) + np.abs(xyz[:, 2]) < 1e5
+    xyz = xyz if valid.all() else xyz.compress(valid, axis=0)
     shift = np.pad(cloud.origin, (0, 4))
     label_boxes = np.empty((0, 7)) if labels is None else labels.boxes
     return xyz, sensor.level_boxes(found.boxes - shift), sensor.level_boxes(label_boxes - shift)
@@ -152,11 +164,12 @@ def _draw_rings(draw: ImageDraw.ImageDraw, view: _View, limits: np.ndarray, font
 def _draw_points(picture: Image.Image, view: _View, xyz: np.ndarray) -> Image.Image:
     if len(xyz) == 0:
         return picture
-    columns, rows = np.floor(view.pixels(xyz)).astype(np.intp).T
+    rows, columns = ((view.top_left[axis] - xyz[:, axis]) * view.scale for axis in (0, 1))
     width, height = view.size
-    shown = (columns >= 0) & (columns < width - 1) & (rows >= _HEADER) & (rows < height - 1)
+    shown = (columns >= 0) & (columns < width - 1) & (rows >= 0) & (rows < height - _HEADER - 1)
     highest = np.zeros((height, width), np.uint8)
-    np.maximum.at(highest.reshape(-1), rows[shown] * width + columns[shown], height_levels(xyz)[shown])
+    places = rows[shown].astype(np.intp) * width + columns[shown].astype(np.intp)
+    np.maximum.at(highest[_HEADER:].reshape(-1), places, height_levels(xyz)[shown])
     highest[1:] = np.maximum(highest[1:], highest[:-1])  # dots of 2 x 2 pixels
     highest[:, 1:] = np.maximum(highest[:, 1:], highest[:, :-1])
     dots = Image.fromarray(highest)
