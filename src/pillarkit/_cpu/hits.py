@@ -180,7 +180,7 @@ def _search(
     ids, order, work = work[:row], work[row : row + total], work[row + total :]
     stack, tally = work[: 3 * _DEPTH], work[3 * _DEPTH :]
     if done == 0:
-        _describe(boxes, first, rules[5], np.float64(np.finfo(xyz.dtype).eps), shapes)
+        _describe(boxes, first, rules[5], 2.0**-23 if xyz.itemsize == 4 else 2.0**-52, shapes)
         for i in range(total):
             order[i] = i
         for i in range(len(tally)):

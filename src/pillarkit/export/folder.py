@@ -1,6 +1,5 @@
 """Writing everything that a toolchain needs into one folder."""
 
-import io
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from pillarkit._checks import check_choice, check_int, check_output_size, import_extra
 from pillarkit._cloud import Points
-from pillarkit._files import StrPath, write_atomically
+from pillarkit._files import StrPath, open_atomically, write_atomically
 from pillarkit.detect import Detector, Sensor
 from pillarkit.export.agreement import Agreement, compare_boxes
 from pillarkit.export.balance import balance, probe
@@ -180,10 +179,11 @@ def _write_calibration(folder: Path, tensors: Iterable[np.ndarray], raw: bool) -
     names = []
     for number, tensor in enumerate(tensors):
         names.append(f"{CALIBRATION_FOLDER}/{number:04}.{'raw' if raw else 'npy'}")
-        content = io.BytesIO()
-        if not raw:
-            np.save(content, tensor)
-        write_atomically(folder / names[-1], tensor.tobytes() if raw else content.getvalue())
+        with open_atomically(folder / names[-1]) as file:
+            if raw:
+                file.write(tensor.data)
+            else:
+                np.save(file, tensor)
     write_atomically(folder / CALIBRATION_LIST, "".join(f"{name}\n" for name in names))
 
 

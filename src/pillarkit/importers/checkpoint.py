@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import math
 import pickle
 import pickletools
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -17,6 +19,7 @@ import numpy as np
 MAX_FILE_BYTES = 4 * 2**30
 MAX_PICKLE_STEPS = 5_000_000  # a training checkpoint has some 30,000
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of two fields that precede the data
 _STORAGE_TYPES = {
     "DoubleStorage": "<f8",
     "FloatStorage": "<f4",
@@ -63,7 +66,7 @@ class _RefusedError(Exception):
 
 
 _DAMAGE = (
-    *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, EOFError, OverflowError),
+    *(pickle.UnpicklingError, zipfile.BadZipFile, zlib.error, struct.error, EOFError, OverflowError),
     *(ValueError, TypeError, LookupError, AttributeError, RuntimeError),
 )
 
@@ -138,7 +141,19 @@ def _read_zip(content: bytes) -> tuple[Any, Callable[[str], Any]]:
         if archive.read(f"{folder}/byteorder") != b"little":
             raise _RefusedError("checkpoints from big-endian machines are not supported")
     root = _unpickle(io.BytesIO(archive.read(f"{folder}/data.pkl")), {})
-    return root, lambda key: archive.read(f"{folder}/data/{key}")
+    return root, functools.cache(lambda key: _member(archive, content, f"{folder}/data/{key}"))
+
+
+def _member(archive: zipfile.ZipFile, content: bytes, name: str) -> bytes | memoryview:
+    """torch does not compress, and then the bytes need no copy."""
+    member = archive.getinfo(name)
+    if member.compress_type != zipfile.ZIP_STORED:
+        return archive.read(member)
+    start = member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(content, member.header_offset))
+    stored = memoryview(content)[start : start + member.file_size]
+    if zlib.crc32(stored) != member.CRC:
+        raise zipfile.BadZipFile
+    return stored
 
 
 def _read_legacy(content: bytes) -> tuple[Any, Callable[[str], Any]]:

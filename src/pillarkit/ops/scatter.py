@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pillarkit._checks import as_array, check_int, check_output_size, check_shape, read_only
+from pillarkit._cpu.blocks import zeros
 from pillarkit._cpu.scatter import flat_cells, write_channels_first, write_channels_last
 
 
@@ -53,7 +54,7 @@ def scatter(
         if clear is not None:
             raise ValueError("clear names cells of out, but out was not given")
         check_output_size("the canvas", canvas_shape, dtype.itemsize)
-        out = np.zeros(canvas_shape, dtype)
+        out = zeros(canvas_shape, dtype)
     else:
         if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable and out.flags.aligned):
             raise ValueError("out must be a writable, aligned, C-contiguous NumPy array")
