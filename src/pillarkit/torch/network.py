@@ -1,6 +1,7 @@
 """An ONNX graph as a torch module, and back."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,6 +75,10 @@ class Network(nn.Module):
             else:
                 self.register_buffer(self._attributes[name], tensor)
         self._last_reader = {name: number for number, node in enumerate(self._nodes) for name in node[1]}
+        # These operators do not need their own result for its gradient.
+        readers = Counter(name for node in self._nodes for name in node[1])
+        made = {output for kind, _, output, _ in self._nodes if kind in ("BatchNormalization", "Conv")}
+        self._overwritable = {name for name in made if readers[name] == 1}
         self.eval()
 
     def forward(self, canvas: Tensor, outputs: Sequence[str] | None = None) -> dict[str, Tensor]:
@@ -86,7 +91,9 @@ class Network(nn.Module):
         values = {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
         values |= {self._input: canvas, "": None}
         for number, (kind, inputs, output, options) in enumerate(self._nodes):
-            if output in needed:
+            if output in needed and kind == "Relu" and inputs[0] in self._overwritable and inputs[0] not in wanted:
+                values[output] = values[inputs[0]].relu_()
+            elif output in needed:
                 extra = {"training": self.training} if kind == "BatchNormalization" else {}
                 values[output] = _OPERATORS[kind](options | extra, *(values[name] for name in inputs))
             for name in inputs:

@@ -72,14 +72,22 @@ class FirstStage(Trainable):
     def forward(self, batch: Batch, dtype: torch.dtype) -> dict[str, Tensor]:
         """The losses, with the network run in `dtype`."""
         head, kinds = self._description.head, len(self._description.head.anchors)
-        # Box and direction matter at a few hundred cells, so 1x1 heads are applied only there.
-        sparse = {name: found for name in head.outputs[1:] if (found := self.network.pointwise_head(name))}
+        # Box and direction matter at a few hundred cells, so their 1x1 heads are applied only there.
+        sparse = {name: found for name in head.outputs if (found := self.network.pointwise_head(name))}
         names = [sparse[name][0] if name in sparse else name for name in head.outputs]
         canvas = self.canvas(batch, dtype)
         with torch.autocast(canvas.device.type, dtype, enabled=dtype != torch.float32):
             maps = self.network(canvas, names)
+            rows, class_map = {name: _as_rows(maps[name]) for name in names}, maps[names[0]]
+            if head.class_output in sparse:
+                logits = functional.linear(rows[names[0]], *sparse[head.class_output][1:])
+                class_map = _as_maps(logits, *class_map.shape[2:])
         cells, kind = batch.positives // kinds, batch.positives % kinds
-        picked = {name: _as_rows(maps[name]).index_select(0, cells).float() for name in set(names[1:])}
+        # A sparse gradient is added straight into the class head's dense one.
+        shared = names[0] if head.class_output in sparse and canvas.is_cpu else None
+        picked = {
+            name: functional.embedding(cells, rows[name], sparse=name == shared).float() for name in set(names[1:])
+        }
         terms, *direction = (
             (functional.linear(picked[source], *sparse[name][1:]) if name in sparse else picked[source]).unflatten(
                 1, (kinds, -1)
@@ -95,7 +103,7 @@ class FirstStage(Trainable):
         beta = 1 / 9 if self._paper else 0.02
         box = functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=beta).sum(1)
         losses = {
-            "class": self._class_loss(maps[head.class_output], batch, terms.detach()) / total,
+            "class": self._class_loss(class_map, batch, terms.detach()) / total,
             "box": _BOX_WEIGHT * box @ batch.weights / total,
         }
         if direction:
