@@ -84,7 +84,7 @@ def compare(rois, points, features, out_size, mode):
         plain_ms, our_ms, floor = brief_ms(plain), timed(ours), fill_ms(filled) + gather
         row += [plain_ms, versus(our_ms, plain_ms), our_ms / floor]
     both = (
-        brief_ms(lambda pool=pool: pool(*arguments)[1](pooled), 0.1)
+        brief_ms(lambda pool=pool: pool(*arguments)[1](pooled))
         for pool in (pk.ops.roiaware_pool3d_vjp, pooling_baseline.pool)
     )
     row.append(versus(*both))
