@@ -84,7 +84,7 @@ def read_recording(path: Path) -> list[np.ndarray]:
 
 
 def compare(ours: Callable[[], object], library: Callable[[], object], scans: int = 1) -> str:
-    times = side_by_side(ours, library, rounds=1)
+    times = side_by_side(ours, library)
     return versus(*(taken / scans for taken in times))
 
 

@@ -121,7 +121,7 @@ def rows(folder: Path, parts: list[str]):
     for part in parts or ("pictures", "models"):
         for title, ours, peers in {"pictures": pictures, "models": models}[part](folder):
             ours()
-            taken, *others = side_by_side(ours, *peers.values(), seconds=2, rounds=1)
+            taken, *others = side_by_side(ours, *peers.values(), seconds=1)
             for number, (name, theirs) in enumerate(zip(peers, others, strict=True)):
                 yield *(("", "") if number else (title, taken)), name, theirs, f"{theirs / taken:.2f}x"
 

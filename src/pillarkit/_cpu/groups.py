@@ -249,7 +249,10 @@ def _spread_channels(
     """`features` and `sums` may hold only some of the `channels` of `grads`, after `skipped` others."""
     wide, narrow = zeros_for(features, _WIDE), zeros_for(features, LANES)
     # A point alone in its cell then wins every channel, and its features need not be read.
-    lone_mode = SUM if mode != MAX or (len(records) > 2 * len(features) and _all_can_win(features)) else MAX
+    groups = 0
+    for start in starts:
+        groups += records[start + GROUPS]
+    lone_mode = SUM if mode != MAX or (2 * groups > len(features) and _all_can_win(features)) else MAX
     for box in range(len(starts)):
         cells, counts, points = unpack(records, starts[box])
         following = min(box + 1, len(starts) - 1)

@@ -13,7 +13,7 @@ import numpy as np
 from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.iou import COS, HALF_X, HALF_Y, SIN, Footprint, X, Y, shared_area
 from pillarkit._cpu.jit import inline, kernel, subroutine
-from pillarkit._cpu.lanes import full_like, load_like, lowest_bit, true_bits, where, zeros_for
+from pillarkit._cpu.lanes import full_like, load_like, lowest_bit, prefetch, true_bits, where, zeros_for
 
 _LONG, _SHORT, _HEADING, _LABEL, _COLUMNS = range(6, 11)  # a box's row, after its footprint; sides are halves
 # A branch's bounds. All are maxima, so the second of each pair bounds the negated value.
@@ -36,7 +36,7 @@ def _survivors(boxes: np.ndarray, labels: np.ndarray, threshold: float, order: n
     rows, kept, places = np.empty((len(order), _COLUMNS)), np.empty(limit, np.int64), np.empty(len(order), np.int64)
     _describe(boxes, labels, order, rows)
     ranks, count = np.arange(len(order)), 0
-    budget = 2000 + len(order)  # visits to nodes, for a little less than the cost of arranging
+    budget = 2000 + len(order) // 2  # visits to nodes, for a little less than the cost of arranging
     _prefix_keys(rows, threshold, 1, ranks[:0])  # compiled with the rest, and not at the first crowded scan
     while True:
         leaves = -(-len(ranks) // _FAN)
@@ -45,7 +45,7 @@ def _survivors(boxes: np.ndarray, labels: np.ndarray, threshold: float, order: n
         bounds = allocate((len(alive), _BOUNDS, _FAN), np.float64)[0]
         places.fill(-1)
         _build(rows, ranks, first_leaf, bounds, alive, places)
-        tree = bounds, alive, first_leaf, ranks, np.empty(len(alive), np.int64)
+        tree = bounds, alive, first_leaf, ranks, np.empty(len(alive), np.int64), np.empty_like(ranks)
         count, finished = _select(rows, labels, order, threshold, tree, places, budget, kept, count)
         if finished:
             return kept[:count].copy()
@@ -228,7 +228,7 @@ def _select(
     count: int,
 ) -> tuple[int, bool]:
     """Go on filling `kept` for about `budget` visits to nodes. Returns its length, and whether it is complete."""
-    bounds, alive, first_leaf, ranks, queue = tree
+    bounds, alive, first_leaf, ranks, queue, near = tree
     fraction = threshold / (1 + threshold)
     for rank in range(len(rows)):
         if places[rank] < 0:
@@ -240,7 +240,7 @@ def _select(
         if count == len(kept):
             break
         _strike(rank, places, first_leaf, alive)
-        queue[0], visited, queued = 0, 0, 1
+        queue[0], visited, queued, found = 0, 0, 1, 0
         while visited < queued:
             node = queue[visited]
             visited += 1
@@ -251,10 +251,17 @@ def _select(
                 if node < first_leaf:
                     queue[queued] = branch + 1
                     queued += 1
-                    continue
-                other = ranks[branch - first_leaf * _FAN]
-                alike = len(labels) == 0 or labels[order[other]] == labels[order[rank]]
-                if alike and _overlap_exceeds(_footprint(rows[other]), _footprint(box), fraction):
-                    _strike(other, places, first_leaf, alive)
+                    for bound in range(_BOUNDS):
+                        prefetch(bounds, ((branch + 1) * _BOUNDS + bound) * _FAN)
+                else:
+                    near[found] = ranks[branch - first_leaf * _FAN]
+                    prefetch(rows, near[found] * _COLUMNS)
+                    prefetch(rows, near[found] * _COLUMNS + SIN)
+                    prefetch(places, near[found])
+                    found += 1
+        for other in near[:found]:
+            alike = len(labels) == 0 or labels[order[other]] == labels[order[rank]]
+            if alike and _overlap_exceeds(_footprint(rows[other]), _footprint(box), fraction):
+                _strike(other, places, first_leaf, alive)
         budget -= visited
     return count, True
