@@ -94,6 +94,19 @@ def test_pcd_with_padding_several_values_a_field_and_trailing_bytes(read, points
     np.testing.assert_array_equal(cloud.points, np.c_[points[:5000, :3], records["Intensity"], points[:5000, 1]])
 
 
+def test_an_ascii_ply_gives_the_same_points_with_and_without_faces(read):
+    header = "ply\nformat ascii 1.0\nelement vertex 3\nproperty float x\nproperty float y\nproperty double z\n"
+    header, rows = header + "property uchar intensity\nproperty int ring\n", "1 2 3 4 5\n6 7 8 255 9\n0 0 0 0 0\n"
+    cloud = read("cloud.ply", f"{header}end_header\n{rows}".encode())
+    faces = "element face 1\nproperty list uchar int vertex_indices\n"
+    mesh = read("mesh.ply", f"{header}{faces}end_header\n{rows}3 0 1 2\n".encode())
+    assert cloud.points.tolist() == mesh.points.tolist() == [[1, 2, 3, 4, 5], [6, 7, 8, 255, 9], [0] * 5]
+    assert (cloud.fields, cloud.intensity_max) == (mesh.fields, mesh.intensity_max)
+    for damaged in rows.replace(" 9", ""), rows.replace("6 7 8 255 9", ""):
+        with pytest.raises(ValueError, match=r"cloud\.ply: .*3"):
+            read("cloud.ply", f"{header}end_header\n{damaged}".encode())
+
+
 def test_ascii_pcd_and_ply_as_windows_editors_leave_them(read, points):
     for name in ("ascii.pcd", "ascii.ply"):
         content = b"\xef\xbb\xbf" + FILES[name](points[:20]).replace(b"\n", b" \r\n") + b"\r\n"

@@ -12,6 +12,8 @@ from pillarkit.io._binary import BoundedFile, blaming_file
 
 _HEADER_BYTES = 2**16
 _VERTEX_COUNT = re.compile(rb"\nelement\s+vertex\s+(\d{1,19})\s")
+_PROPERTY = re.compile(r"\nproperty\s+(\S+)\s+(\S+)")
+_NARROW_TYPES = {"float": "f4", "float32": "f4", "uchar": "u1", "uint8": "u1"}
 
 
 class _ArrayReader:
@@ -37,6 +39,8 @@ def read_ply(file: BoundedFile) -> Cloud:
         text = file.read().removeprefix(b"\xef\xbb\xbf").rstrip()
         if (lines := text.count(b"\n", len(header))) < count:
             raise ValueError(f"the header promises {count:,} points, but {lines:,} lines follow; the file is cut short")
+        if lines == count and header.count(b"\nelement") == 1 and b" list " not in header:
+            return _read_rows(text, header, count)
         source = io.BytesIO(text)
     with blaming_file(f"a PLY file of {count:,} points in these {file.size:,} bytes"), np.errstate(all="ignore"):
         # Fields other than x, y and z are kept nowhere else.
@@ -47,4 +51,22 @@ def read_ply(file: BoundedFile) -> Cloud:
         raise ValueError(f"the header promises {rows:,} lines, but {lines:,} follow it")
     if len(cloud) != count or (isinstance(vertices, dict) and any(c.dtype == object for c in vertices.values())):
         raise ValueError(f"the header promises {count:,} points, but some of their lines are incomplete")
+    return cloud
+
+
+def _read_rows(text: bytes, header: bytes, count: int) -> Cloud:
+    """A point cloud's text is a plain table, which NumPy parses several times as fast as trimesh parses a mesh's."""
+    properties = _PROPERTY.findall(header.decode(errors="replace"))
+    with blaming_file(f"{count:,} lines of {len(properties)} numbers"), np.errstate(all="ignore"):
+        source, skipped = io.BytesIO(text), header.count(b"\n") + 1
+        rows = np.loadtxt(
+            source, comments=None, skiprows=skipped, usecols=range(len(properties)), ndmin=2, encoding="latin1"
+        )
+        columns = {
+            name: column.astype(_NARROW_TYPES.get(kind, "f8"))
+            for (kind, name), column in zip(properties, rows.T, strict=True)
+        }
+        cloud = from_columns(columns)
+    if len(cloud) != count:
+        raise ValueError(f"the header promises {count:,} points, but some of their lines are empty")
     return cloud
