@@ -150,7 +150,11 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
     # Points that are kept take the most stores. Only a hashed grid multiplies.
     dense = [loop for loop in loops(code["_assign"]) if count(loop, "csel") and not count(loop, "mul")]
     assign = max(dense, key=lambda loop: (count(loop, "st"), -len(loop)))
-    clear = shortest(code["_assign"], lambda loop: count(loop, "st") >= 4 and not count(loop, "cinc|csel"))
+    note = shortest(code["_assign"], lambda loop: count(loop, "st") >= 4 and not count(loop, "cinc|csel"))
+    clear = shortest(
+        code["_assign"],
+        lambda loop: count(loop, "ld") and count(loop, r"str w.*lsl #2") and not count(loop, "csel|cinc"),
+    )
     encoder = code["encode_linear"]
     centre = shortest(encoder, lambda loop: count(loop, "fdiv") and count(loop, r"b\.|tb|cb") == 1)
     point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12)
@@ -166,7 +170,8 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
         "Finding a point's cell": (locate, count(locate, "fdiv v") * 4 / 3, "point"),
         "Its place in the table": (slot, count(slot, "mla v") * 2, "point"),
         "Numbering its pillar": (assign, count(assign, "csel"), "point"),
-        "Clearing the table": (clear, (count(clear, "stu?r") + 2 * count(clear, "stp")) / 4, "pillar"),
+        "Noting the pillar's cell": (note, (count(note, "stu?r") + 2 * count(note, "stp")) / 4, "pillar"),
+        "Clearing the table": (clear, count(clear, "str"), "pillar"),
         "Encoder: centre": (centre, count(centre, "fdiv"), "pillar"),
         "Encoder: first point": (first_point, 1, "pillar and 16 channels"),
         "Encoder: further point": (point, 1, "point and 16 channels"),
@@ -187,9 +192,9 @@ if __name__ == "__main__":
     ]
     print_table(("Loop", "Cycles", "For each", "NEON instructions", "Spills"), rows)
 
-    locate, slot, assign, clear, centre, first_point, point, shared = (row[1] for row in rows[:8])
+    locate, slot, assign, note, clear, centre, first_point, point, shared = (row[1] for row in rows[:9])
     each_block = (POINTS - PILLARS) * point + PILLARS * (first_point + MISPREDICTION + shared)
-    serial_ms = (POINTS * assign + PILLARS * clear) / GIGAHERTZ / 1e6
+    serial_ms = (POINTS * assign + PILLARS * (note + clear)) / GIGAHERTZ / 1e6
     parallel_ms = (POINTS * (locate + slot) + PILLARS * centre + CHANNELS // 16 * each_block) / CORES / GIGAHERTZ / 1e6
     print(
         f"\nEncoding {POINTS:,} points at {GIGAHERTZ} GHz: {serial_ms:.2f} ms on one core "

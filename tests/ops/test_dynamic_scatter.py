@@ -56,3 +56,12 @@ def test_max_skips_nan_and_keeps_minus_infinity():
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         ops.dynamic_scatter(*arguments)
+
+
+def test_threads_share_out_the_voxels(monkeypatch):
+    rng = np.random.default_rng(0)
+    features, coords = rng.random((500, 5), np.float32), rng.integers(-1, 6, (500, 2))
+    expected = ops.dynamic_scatter(features, coords, "mean").features
+    monkeypatch.setattr("pillarkit._cpu.dynamic_scatter._VALUES_PER_THREAD", 1)
+    monkeypatch.setattr("pillarkit._cpu.threads._chosen_threads", 5)
+    np.testing.assert_array_equal(ops.dynamic_scatter(features, coords, "mean").features, expected)

@@ -6,6 +6,9 @@ from pillarkit._checks import read_only
 from pillarkit._cpu.groups import as_stored, from_stored, reduce_groups, spread_gradient
 from pillarkit._cpu.hits import BOX, GROUPS, HEADER, LENGTH
 from pillarkit._cpu.jit import kernel
+from pillarkit._cpu.threads import run_range
+
+_VALUES_PER_THREAD = 1_500_000
 
 
 @kernel
@@ -66,16 +69,27 @@ def group(coords: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         order = order[np.lexsort(coords[order].T[::-1])]
     point_voxel, starts = np.full(len(coords), -1, np.int32), np.empty(count + 1, np.int32)
     voxels = _number(coords, order, point_voxel, starts)
+    return _record(np.diff(starts[: voxels + 1]), order), order[starts[:voxels]], point_voxel
+
+
+def _record(counts: np.ndarray, points: np.ndarray) -> np.ndarray:
     header = np.empty(HEADER, np.int32)
-    header[BOX], header[LENGTH], header[GROUPS] = 0, HEADER + 2 * voxels + count, voxels
-    record = np.concatenate([header, np.arange(voxels), np.diff(starts[: voxels + 1]), order], dtype=np.int32)
-    return record, order[starts[:voxels]], point_voxel
+    header[BOX], header[LENGTH], header[GROUPS] = 0, HEADER + 2 * len(counts) + len(points), len(counts)
+    return np.concatenate([header, np.arange(len(counts)), counts, points], dtype=np.int32)
 
 
 def forward(record: np.ndarray, features: np.ndarray, mode: int) -> np.ndarray:
-    stored = read_only(as_stored(features))
-    out = np.empty((record[GROUPS], features.shape[1]), stored.dtype)
-    reduce_groups(record, stored, mode, -np.inf, False, out.reshape(1, -1))
+    stored, voxels = read_only(as_stored(features)), int(record[GROUPS])
+    out = np.empty((voxels, features.shape[1]), stored.dtype)
+
+    def share(start: int, stop: int) -> None:
+        part = record
+        if stop - start < voxels:
+            counts, points = np.split(record[HEADER + voxels :], [voxels])
+            part = _record(counts[start:stop], points[counts[:start].sum() : counts[:stop].sum()])
+        reduce_groups(part, stored, mode, -np.inf, False, out[start:stop].reshape(1, -1))
+
+    run_range(share, voxels, grain=_VALUES_PER_THREAD * voxels // (stored.size + 1))
     return from_stored(out, features.dtype)
 
 

@@ -154,8 +154,8 @@ def _lies_in(keys: np.ndarray, point: int, cell: np.ndarray) -> bool:
     return keys[0, point] == cell[0] and keys[1, point] == cell[1] and keys[2, point] == cell[2]
 
 
-@kernel
-def _assign(
+@inline
+def _assign_points(
     keys: np.ndarray,
     start: int,
     hash_bits: int,
@@ -166,7 +166,6 @@ def _assign(
     per_point: np.ndarray,
     tally: tuple[int, int, int, int, int],
 ) -> tuple[int, int, int, int, int]:
-    """Take the points from `start` on, whose `keys` these are. `tally` counts the voxels, then as `Dropped` does."""
     # A voxel's mark is its first point until this call ends, and from then on its slot.
     counts, last, marks, slots = per_voxel[0], per_voxel[1], per_voxel[2], keys[_SLOT]
     previous, point_voxel = per_point[0, start:], per_point[1, start:]
@@ -210,6 +209,25 @@ def _assign(
         for row in range(voxels):
             table[np.uint32(marks[row])] = -1
     return voxels, invalid, outside, over_voxels, over_points
+
+
+@kernel
+def _assign(
+    keys: np.ndarray,
+    start: int,
+    hash_bits: int,
+    table: np.ndarray,
+    max_points: int,
+    coords: np.ndarray,
+    per_voxel: np.ndarray,
+    per_point: np.ndarray,
+    tally: tuple[int, int, int, int, int],
+) -> tuple[int, int, int, int, int]:
+    """Take the points from `start` on, whose `keys` these are. `tally` counts the voxels, then as `Dropped` does."""
+    if hash_bits:
+        return _assign_points(keys, start, hash_bits, table, max_points, coords, per_voxel, per_point, tally)
+    # A loop of its own, with the registers that hashing would take.
+    return _assign_points(keys, start, np.int64(0), table, max_points, coords, per_voxel, per_point, tally)
 
 
 @kernel

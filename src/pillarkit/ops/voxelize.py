@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from pillarkit._checks import check_int, check_output_size
 from pillarkit._cloud import MAX_POINTS, Points, as_cloud
+from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.threads import run_range
 from pillarkit._cpu.voxelize import Dropped, bin_points, fill_voxels
 from pillarkit._grid import make_grid
@@ -73,7 +74,7 @@ def voxelize(
     bins = bin_points(values, grid, slots or MAX_POINTS, voxel_cap)
     shape = (len(bins.counts), slots, values.shape[1])
     check_output_size("voxels", shape, 4)
-    voxels = np.empty(shape, np.float32)
+    voxels = allocate(shape, np.float32)[0]
     if slots:
         grain = _VALUES_PER_THREAD // (slots * values.shape[1])
         run_range(fill_voxels, len(voxels), values, bins.counts, bins.last, bins.previous, voxels, grain=grain)
