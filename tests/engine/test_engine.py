@@ -44,6 +44,17 @@ def test_pointpillars(widths):
     assert_dense_results(pointpillars(widths).model())
 
 
+@pytest.mark.parametrize("channels", [64, 192])
+def test_wide_layers_that_skip_the_zeros_of_a_relu(channels):
+    net = Network()
+    first = net.unit("canvas", channels, stride=2)
+    dead = net.relu(net.conv(first, 64, 1, bias=-100))
+    mixed = net.conv(net.concat(first, dead), 256, 1)
+    skipping = net.relu(net.conv(net.concat(net.relu(mixed), first), 128, 2, stride=2))
+    net.heads(net.concat(net.relu(net.up(skipping, 120)), net.conv(mixed, 128, 1)))
+    assert_dense_results(net.model(24, 28))
+
+
 def test_unet_with_overlapping_upsampling():
     net = Network()
     fine = net.unit(net.unit("canvas", 16), 24, stride=2)

@@ -1,14 +1,18 @@
 """Quantized models: the engine against ONNX Runtime's literal reading of the file, and against the float model."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 import pillarkit as pk
-from pillarkit.engine import SparseEngine
+from pillarkit._cpu.target import DOT
+from pillarkit.engine import SparseEngine, plan
 from pillarkit.quantization import quantize
 from tests.engine.test_engine import head_maps
+from tests.engine.test_engine import pillars as random_pillars
 from tests.networks import Network, pointpillars, scattered_points
 
 SCANS = [scattered_points(seed) for seed in range(6)]
@@ -73,6 +77,46 @@ def test_a_quantized_model_stays_close_to_the_float_one(name, tmp_path):
     scan = (pillars.features, pillars.coords)
     expected, found = (head_maps(SparseEngine(m), scan) for m in (model, pk.Model.load(tmp_path / "int8.onnx")))
     assert 0 < np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def wide(saturated):
+    """With `saturated`, weights are as large as they can be, so that sums overflow inside a tile and nearly outside."""
+    net = Network(16)
+    value = net.unit(net.unit("canvas", 64, stride=2), 224)
+    if saturated:
+        signs = net.rng.choice([-1, 1], (96, 1, 3, 3))
+        signs[:2] = np.reshape([1, -1], (2, 1, 1, 1))
+        value = net.relu(net.node("Conv", [value, np.repeat(signs, 224, axis=1) / 500], 96, pads=[1] * 4))
+    fine = net.relu(net.up(net.unit(value, 130), 64, 4, 2, 1))
+    net.heads(net.conv(net.concat(fine, net.unit("canvas", 32)), 100))
+    return net
+
+
+@pytest.mark.skipif(DOT == "sdot", reason="direct products are always faster with SDOT")
+@pytest.mark.parametrize("saturated", [False, True])
+def test_integer_tiles_give_the_very_same_values_as_direct_products(saturated, monkeypatch):
+    model = quantize(wide(saturated).model(), SCANS, float_share=0).model
+    tiled = SparseEngine(model)
+    monkeypatch.setattr(plan, "_suits_integer_tiles", lambda layer: False)
+    direct = SparseEngine(model)
+    assert tiled._plan.steps["integer"].sum() >= 3
+    assert not direct._plan.steps["integer"].any()
+    for occupancy, loudness in ((0.01, 1), (0, 1), ("corners", 1), (0.5, 1000), (1, 1000)):
+        features, coords = random_pillars(model, occupancy)
+        scan = (features * loudness, coords)
+        np.testing.assert_array_equal(head_maps(tiled, scan, 2), head_maps(direct, scan))
+
+
+def test_sums_too_large_for_integer_tiles_are_still_right():
+    net = Network(16)
+    value = net.relu(net.node("Conv", [net.unit("canvas", 16), np.ones((256, 16, 1, 1))], 256))
+    net.heads(net.relu(net.node("Conv", [value, np.ones((64, 256, 3, 3)) / 2000], 64, pads=[1] * 4)))
+    model = quantize(net.model(), SCANS, float_share=0).model
+    features, coords = random_pillars(model, 1)
+    loud = SimpleNamespace(features=features * 1000, coords=coords)
+    expected = literal_maps(model, loud)
+    found = head_maps(SparseEngine(model), (loud.features, coords))
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
 
 
 def test_the_layer_that_loses_most_stays_in_float():

@@ -63,7 +63,7 @@ def emit_store_bytes(builder: Any, data: Any, offset: Any, value: Any) -> None:
     emit_store(builder, data, offset, builder.trunc(bits, ir.VectorType(ir.IntType(8), width)))
 
 
-def emit_prefetch(builder: Any, data: Any, offset: Any) -> None:
-    """Ask for a line to be brought to the second-level cache. Any address is safe."""
+def emit_prefetch(builder: Any, data: Any, offset: Any, level: int) -> None:
+    """Ask for a line to be brought to the cache of that `level`. Any address is safe."""
     address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
-    emit_call(builder, "prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+    emit_call(builder, "prefetch.p0", ir.VoidType(), address, INT32(0), INT32(4 - level), INT32(1))

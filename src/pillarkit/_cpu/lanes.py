@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pillarkit._cpu.emit import INT32, emit_call, emit_data, emit_splat, vector_suffix
+from pillarkit._cpu.emit import INT32, emit_call, emit_data, emit_prefetch, emit_splat, vector_suffix
 from pillarkit._cpu.target import FEATURES, IS_ARM, LANES
 from pillarkit._cpu.vector import Lanes, emit_broadcast
 
@@ -142,8 +142,7 @@ def store(typing: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any:
 @intrinsic
 def prefetch(typing: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, args[0], args[1], 1), cgutils.voidptr_t)
-        emit_call(builder, "prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+        emit_prefetch(builder, emit_data(context, builder, array, args[0]), args[1], level=1)
 
     return types.void(array, types.intp), emit
 

@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 
+from pillarkit._cpu.target import IS_ARM, LANES
 from pillarkit.engine.background import Kinds, background_kinds
 from pillarkit.engine.kernels import layout
 from pillarkit.engine.kernels.compute import tile_scratch
-from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK, ROWS
-from pillarkit.engine.kernels.schemes import PRODUCTS, SCHEMES
+from pillarkit.engine.kernels.layout import DEPTH_RUN, GROUP, MARGIN, MAX_BLOCK, PANEL, ROWS, WIDE_PANEL
+from pillarkit.engine.kernels.schemes import LARGEST_SUM, PRODUCTS, SCHEMES
 from pillarkit.engine.layers import Canvas, Convolution, Layer, Parts, Sum, in_order
 from pillarkit.engine.weights import WeightPacker, pad_channels, padded
 
@@ -106,6 +107,7 @@ class Plan:
         self.item_count += int(step["capacity"]) * period**2
 
         scheme = None if at_candidates else _choose_scheme(layer)
+        step["skips_inputs"] = scheme is None and _skips_inputs(layer)
         self._add_reads(layer, with_weights=scheme is None)
         if isinstance(layer, Sum):
             step["kind"] = layout.SUM
@@ -128,7 +130,8 @@ class Plan:
                 if _is_integer(layer):
                     weights[0] = self._packer.add_bytes(matrices)
                 else:
-                    weights = [self._packer.add_matrix(matrix) for matrix in matrices]
+                    panel = WIDE_PANEL if step["skips_inputs"] else PANEL
+                    weights = [self._packer.add_matrix(matrix, panel) for matrix in matrices]
             for ((dy, _), (dx, _), number), offset in zip(reads, weights, strict=True):
                 source = self._step[layer.sources[number]]
                 cells = source["map"] + dy * step["source_pitch"] + dx
@@ -156,11 +159,12 @@ class Plan:
         step, sources = self._step[layer], [self._step[source] for source in layer.sources]
         depth = int(sum(source["channels"] for source in sources))
         step["kind"], step["scheme"], step["depth"] = layout.TILED, scheme, depth
+        step["integer"] = SCHEMES[scheme].integer
         step["corner"] = min(layer.taps[0].offsets) * step["source_pitch"] + min(layer.taps[1].offsets)
         step["first_source"], step["sources"] = len(self._reads), len(sources)
         self._reads += [(source["map"], source["span"], 0, source["channels"], 0) for source in sources]
         step["weights"] = self._packer.add_tiled(layer.weights, SCHEMES[scheme])
-        cached = 4 * PRODUCTS[scheme] * depth * step["channels"] <= _CACHED_WEIGHT_BYTES
+        cached = (4 >> step["integer"]) * PRODUCTS[scheme] * depth * step["channels"] <= _CACHED_WEIGHT_BYTES
         step["block"] = _FEW_TILES if cached else _MANY_TILES
         scratch = tile_scratch(PRODUCTS[scheme], int(step["block"]), depth, int(step["channels"]))
         self.scratch_size = max(self.scratch_size, scratch)
@@ -203,12 +207,31 @@ def _reads_canvas(layer: Layer) -> bool:
     return any(not source.sources for source in layer.sources)
 
 
+def _skips_inputs(layer: Layer) -> bool:
+    """Whether to use `multiply_nonzero`. It loads a vector for each multiply-add, which small ARM cores cannot."""
+    return (
+        not IS_ARM
+        and isinstance(layer, Convolution)
+        and not _is_integer(layer)
+        and padded(len(layer.bias)) % WIDE_PANEL == 0
+        and all(source.relu and padded(source.channels) % DEPTH_RUN == 0 for source in layer.sources)
+    )
+
+
+def _suits_integer_tiles(layer: Convolution) -> bool:
+    """Whether its sums survive the scheme's gain, and its inputs fill whole vectors of 16-bit values."""
+    weights = np.concatenate(layer.weights, axis=2)
+    largest = 127 * max(weights.clip(0).sum(axis=(0, 1, 2)).max(), (-weights).clip(0).sum(axis=(0, 1, 2)).max())
+    return largest <= LARGEST_SUM and all(padded(source.channels) % (2 * LANES) == 0 for source in layer.sources)
+
+
 def _choose_scheme(layer: Layer) -> int | None:
     """The Winograd scheme for this layer, if one pays. On the canvas, skipping the empty cells saves more."""
-    if _is_integer(layer) or all(not source.sources for source in layer.sources):
+    if not isinstance(layer, Convolution) or all(not source.sources for source in layer.sources):
         return None
+    integer = _is_integer(layer)
     weights = padded(len(layer.bias)) * sum(padded(source.channels) for source in layer.sources)
     for number, scheme in enumerate(SCHEMES):
-        if all(map(scheme.fits, layer.taps)) and weights >= scheme.least_weights:
-            return number
+        if scheme.integer == integer and all(map(scheme.fits, layer.taps)) and weights >= scheme.least_weights:
+            return None if integer and not _suits_integer_tiles(layer) else number
     return None

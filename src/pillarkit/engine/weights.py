@@ -34,34 +34,36 @@ class WeightPacker:
     def add_vector(self, values: np.ndarray) -> int:
         return self._reserve(padded(len(values)), lambda out: np.copyto(out, pad_channels(values)))
 
-    def add_matrix(self, matrix: np.ndarray) -> int:
-        """``[inputs, outputs]``, as one ``[inputs, PANEL]`` after another."""
-        return self._add_panels(pad_channels(matrix, 2)[None], None)
+    def add_matrix(self, matrix: np.ndarray, panel: int = PANEL) -> int:
+        """``[inputs, outputs]``, as one ``[inputs, panel]`` after another."""
+        return self._add_panels(pad_channels(matrix, 2)[None], np.float32, panel)
 
     def add_bytes(self, matrices: list[np.ndarray]) -> int:
-        """Integer matrices one under the other, with four inputs in the place of each float."""
+        """Integer matrices one under the other."""
         matrix = np.concatenate([pad_channels(matrix, 2) for matrix in matrices]).astype(np.int8)
-        words = np.ascontiguousarray(matrix.reshape(-1, 4, matrix.shape[1]).transpose(0, 2, 1)).view(np.float32)
-        return self._add_panels(words[None, :, :, 0], None)
+        return self._add_panels(matrix[None], np.int8, PANEL)
 
     def add_tiled(self, weights: tuple[np.ndarray, ...], scheme: Scheme) -> int:
         """A convolution's weights, transformed: for each panel, one ``[inputs, PANEL]`` for each product."""
         kernels = np.concatenate([pad_channels(weight, 2) for weight in weights], axis=2)
         transform = np.kron(scheme.filter, scheme.filter).astype(np.float32)
-        return self._add_panels(kernels.reshape(-1, *kernels.shape[2:]), transform)
+        matrices = kernels.reshape(-1, *kernels.shape[2:])
+        return self._add_panels(matrices, np.int16 if scheme.integer else np.float32, PANEL, transform)
 
-    def _add_panels(self, matrices: np.ndarray, transform: np.ndarray | None) -> int:
-        count = len(matrices if transform is None else transform)
-        depth, width = matrices.shape[1:]
+    def _add_panels(self, matrices: np.ndarray, dtype: type, panel: int, transform: np.ndarray | None = None) -> int:
+        """Integers of neighbouring inputs share a float's place."""
+        count, sharing = len(matrices if transform is None else transform), 4 // np.dtype(dtype).itemsize
+        depth, width = matrices.shape[1] // sharing, matrices.shape[2]
 
         def fill(out: np.ndarray) -> None:
-            for first in range(0, width, PANEL):
-                panel = matrices[:, :, first : first + PANEL].reshape(len(matrices), -1)
-                target = out[first * count * depth :][: count * panel.shape[1]].reshape(count, -1)
+            for first in range(0, width, panel):
+                values = matrices[:, :, first : first + panel].reshape(len(matrices), depth, sharing, -1)
+                values = values.swapaxes(2, 3).reshape(len(matrices), -1)
+                target = out[first * count * depth :].view(dtype)[: count * values.shape[1]].reshape(count, -1)
                 if transform is None:
-                    target[:] = panel
+                    target[:] = values
                 else:
-                    np.matmul(transform, panel, out=target)
+                    np.matmul(transform, values, out=target, casting="unsafe")
 
         return self._reserve(count * depth * width, fill)
 

@@ -6,8 +6,17 @@ import numpy as np
 
 from pillarkit._cpu.jit import inline, subroutine
 from pillarkit._cpu.simd import fma, load, maximum, splat, store, store_bytes
-from pillarkit.engine.kernels.layout import GROUP, MARGIN, PANEL, ROWS, SOURCE_PLACE, TARGET
-from pillarkit.engine.kernels.product import INPUT, RESULT, START, multiply, multiply_bytes, multiply_panel
+from pillarkit.engine.kernels.layout import GROUP, MARGIN, MAX_BLOCK, PANEL, ROWS, SOURCE_PLACE, TARGET
+from pillarkit.engine.kernels.nonzero import multiply_nonzero
+from pillarkit.engine.kernels.product import (
+    INPUT,
+    RESULT,
+    START,
+    multiply,
+    multiply_bytes,
+    multiply_pairs,
+    multiply_panel,
+)
 from pillarkit.engine.kernels.schemes import PRODUCTS, TILE_SIDES
 from pillarkit.engine.kernels.transforms import transform_input, transform_output
 
@@ -62,8 +71,11 @@ def convolve_cells(
             needed = (row != 0) | (step.skips_zeros == 0)
             totals[item] = result if needed else totals[item]
             count += needed
-        final = number == len(reads) - 1 and not step.skips_zeros
-        multiply(arena, table, count, weights, read.weights, read.depth, width, step.floor if final else NO_FLOOR)
+        least = step.floor if number == len(reads) - 1 and not step.skips_zeros else NO_FLOOR
+        if step.skips_inputs:
+            multiply_nonzero(arena, table, count, weights, read.weights, read.depth, width, least, totals[MAX_BLOCK:])
+        else:
+            multiply(arena, table, count, weights, read.weights, read.depth, width, least)
     if step.skips_zeros:
         floor = splat(step.floor, GROUP)
         for item in range(len(items)):
@@ -155,7 +167,7 @@ def convolve_tiles(
     targets: np.ndarray,
 ) -> None:
     """Winograd: transform the tiles, multiply each of their products by its own matrix, and transform back."""
-    products, side, depth = PRODUCTS[step.scheme], TILE_SIDES[step.scheme], step.depth
+    products, side, depth = PRODUCTS[step.scheme], TILE_SIDES[step.scheme], step.depth >> step.integer
     rows, panel = (len(items) + ROWS - 1) // ROWS * ROWS, min(step.channels, PANEL)
     # The extra line keeps a tile's products from falling in one set of the cache.
     input_stride, result_stride = rows * depth + GROUP, rows * panel + GROUP
@@ -171,14 +183,18 @@ def convolve_tiles(
             source = sources[number]
             corner = source.map + items[tile, SOURCE_PLACE] + step.corner
             transform_input(step.scheme, arena, index, corner, step.source_pitch, source.depth, target, input_stride)
-            target += source.depth
+            target += source.depth >> step.integer
 
     for first in range(0, step.channels, PANEL):
         width = min(PANEL, step.channels - first)
         for product in range(products):
             matrix = step.weights + (first * products + product * width) * depth
             shifts = (product * input_stride, 0, product * result_stride)
-            multiply_panel(arena, table, rows, shifts, weights, matrix, depth, width, NO_FLOOR)
+            if step.integer:
+                multiply_pairs(arena, table, rows, shifts, weights, matrix, depth, width)
+            else:
+                multiply_panel(arena, table, rows, shifts, weights, matrix, depth, width, NO_FLOOR)
+        places = (first // 4 if step.packed else first, step.bias + first, step.bias + step.channels + first)
         for tile in range(len(items)):
             for y in range(side):
                 for x in range(side):
@@ -186,5 +202,5 @@ def convolve_tiles(
                     targets[np.uintp(y * side + x)] = row * GROUP if row >= step.first_active else discard
             products_at = results + tile * panel
             transform_output(
-                step.scheme, arena, products_at, result_stride, width, targets, first, step.bias + first, step.floor
+                step.scheme, arena, products_at, result_stride, width, targets, places, step.floor, step.packed != 0
             )

@@ -1,4 +1,4 @@
-"""Four byte products summed into each 32-bit lane, with the best instructions that the CPU has.
+"""Four byte products, or two of 16 bits, summed into each 32-bit lane, with the best instructions that the CPU has.
 
 Activations run from 0 to 127 and weights from -127 to 127. So it does not matter whether an instruction takes the
 activations as signed (ARM) or unsigned (x86), no 16-bit sum of two products saturates, and all paths agree exactly.
@@ -8,12 +8,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from pillarkit._cpu.emit import emit_call
+from pillarkit._cpu.emit import emit_call, emit_fma, emit_load
 from pillarkit._cpu.target import DOT, FEATURES, LANES
 
 SUMS = ir.VectorType(ir.IntType(32), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
-_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _X86_PAIR_SUMS = {
     4: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
     8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
@@ -44,9 +44,26 @@ def emit_dot(builder: Any, activations: Any, weights: Any, total: Any) -> Any:
         set.add(builder.function.attributes, f'"target-features"="{features}"')
         return emit_call(builder, "aarch64.neon.sdot.v4i32.v16i8", SUMS, total, weights, activations)
     if DOT == "pairs":
-        bytes_to_pairs, pairs_to_sums = _X86_PAIR_SUMS[LANES]
-        pairs = emit_call(builder, f"x86.{bytes_to_pairs}", _PAIRS, activations, weights)
-        return builder.add(total, emit_call(builder, f"x86.{pairs_to_sums}", SUMS, pairs, _PAIRS([1] * _PAIRS.count)))
+        pairs = emit_call(builder, f"x86.{_X86_PAIR_SUMS[LANES][0]}", PAIRS, activations, weights)
+        return emit_pair_dot(builder, pairs, PAIRS([1] * PAIRS.count), total)
     wide = ir.VectorType(ir.IntType(16), _BYTES.count)
     products = builder.mul(builder.sext(activations, wide), builder.sext(weights, wide))
-    return builder.add(total, _add_neighbours(builder, _add_neighbours(builder, products, _PAIRS), SUMS))
+    return builder.add(total, _add_neighbours(builder, _add_neighbours(builder, products, PAIRS), SUMS))
+
+
+def emit_pair_dot(builder: Any, activations: Any, weights: Any, total: Any) -> Any:
+    """As `emit_dot`, for signed 16-bit values. The sum wraps around."""
+    if DOT == "vnni":
+        words = (builder.bitcast(values, SUMS) for values in (activations, weights))
+        return emit_call(builder, f"x86.avx512.vpdpwssd.{32 * LANES}", SUMS, total, *words)
+    pairs = [builder.bitcast(values, PAIRS) for values in (activations, weights)]
+    if DOT == "pairs":
+        return builder.add(total, emit_call(builder, f"x86.{_X86_PAIR_SUMS[LANES][1]}", SUMS, *pairs))
+    products = builder.mul(*(builder.sext(values, ir.VectorType(ir.IntType(32), PAIRS.count)) for values in pairs))
+    return builder.add(total, _add_neighbours(builder, products, SUMS))
+
+
+def emit_scaled(builder: Any, sums: Any, scales: Any, bias: Any, column: Any) -> Any:
+    """Integer sums as floats, for the channels from `column` on."""
+    factors = [emit_load(builder, data, column, LANES) for data in (scales, bias)]
+    return emit_fma(builder, builder.sitofp(sums, factors[0].type), *factors)

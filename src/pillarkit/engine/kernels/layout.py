@@ -18,6 +18,8 @@ MARGIN = 12  # cells around each map in `index`, for padding and for tiles that 
 # A product keeps ROWS x PANEL results in registers, which leaves room for a row of weights and one input.
 ROWS = 6
 PANEL = LANES * (4 if UNIT.registers == 32 else 2)
+# A product that skips zero inputs keeps one row of WIDE_PANEL results, and takes DEPTH_RUN inputs at a time.
+WIDE_PANEL, DEPTH_RUN = 8 * LANES, 64
 MAX_BLOCK = 192  # cells or tiles in one task
 
 LOW, HIGH = 0, 1  # columns of `spans`; HIGH is one past the end
@@ -29,6 +31,7 @@ STEP = np.dtype(
     [
         ("kind", "i8"),
         ("scheme", "i8"),  # TILED: its place in SCHEMES
+        ("integer", "i8"),  # TILED: whether that is an integer one
         ("block", "i8"),  # the most cells or tiles that one task takes
         ("height", "i8"),
         ("width", "i8"),
@@ -50,8 +53,9 @@ STEP = np.dtype(
         ("sources", "i8"),
         ("depth", "i8"),  # TILED: the channels of all sources. INTEGER: the most that divide every source's
         ("skips_zeros", "i8"),  # DIRECT: whether most reads find the row of zeros
+        ("skips_inputs", "i8"),  # DIRECT: whether its product looks for zeros within rows
         ("weights", "i8"),  # TILED
-        ("bias", "i8"),  # scales follow it for INTEGER, and for a packed CANVAS
+        ("bias", "i8"),  # scales follow it for integer convolutions, and for a packed CANVAS
         ("hidden", "i8"),  # channels before the projection, if there is one
         ("packed_hidden", "i8"),
         ("projection", "i8"),

@@ -1,6 +1,6 @@
 """The matrix product at the heart of every convolution, blocked for the CPU's registers.
 
-It comes in two kinds that share their inner loop: on floats, and on bytes that are packed four to a float's place.
+Its kinds share their inner loop: on floats, and on bytes or 16-bit integers that are packed into floats' places.
 """
 
 import math
@@ -26,7 +26,7 @@ from pillarkit._cpu.emit import (
 from pillarkit._cpu.jit import subroutine
 from pillarkit._cpu.simd import CACHE_LINE
 from pillarkit._cpu.target import IS_ARM, LANES
-from pillarkit.engine.kernels.dot import SUMS, emit_dot
+from pillarkit.engine.kernels.dot import SUMS, emit_dot, emit_pair_dot, emit_scaled
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS
 
 # Columns of a table of arena offsets: a row's input, the values that its sums start from, and its result.
@@ -54,6 +54,21 @@ def multiply_panel(
     `shifts` is added to the three columns of `table`. A row may be repeated within its group of ROWS.
     """
     _float_groups(arena, table, weights, shifts, (count // ROWS, panel, depth, width), floor)
+
+
+@subroutine
+def multiply_pairs(
+    arena: np.ndarray,
+    table: np.ndarray,
+    count: int,
+    shifts: tuple[int, int, int],
+    weights: np.ndarray,
+    panel: int,
+    depth: int,
+    width: int,
+) -> None:
+    """As `multiply_panel` with no start or floor, from `depth` pairs of 16-bit integers to sums of 32 bits."""
+    _pair_groups(arena, table, weights, shifts, (count // ROWS, panel, depth, width))
 
 
 @subroutine
@@ -121,15 +136,29 @@ def _float_groups(typing: Any, arena: Any, table: Any, weights: Any, shifts: Any
             rows = block.table_rows(entries, group, _INDEX(3))
             starts = block.addresses(bases[START], rows, _INDEX(START))
             block.start(lambda row, column, starts=starts: emit_load(builder, starts[row], column, LANES))
-            # Weights lie in the order of use, and mostly in main memory: each group fetches a part of the next panel.
-            part = builder.mul(builder.urem(group, _INDEX(max(block.width // CACHE_LINE, 1))), _INDEX(CACHE_LINE))
-            ahead = builder.gep(panel, [builder.mul(builder.add(part, width), depth)])
+            ahead = block.next_weights(panel, depth, group)
             block.accumulate(emit_fma, block.addresses(bases[INPUT], rows, _INDEX(INPUT)), panel, depth, ahead)
             for result, column, total in block.totals(block.addresses(bases[RESULT], rows, _INDEX(RESULT))):
                 emit_store(builder, result, _INDEX(column), emit_maximum(builder, floors, total))
 
     indices = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4))
     return types.void(arena, table, weights, *indices, types.float32), emit
+
+
+@intrinsic
+def _pair_groups(typing: Any, arena: Any, table: Any, weights: Any, shifts: Any, sizes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        bases, entries, packed_weights = _emit_arrays(context, builder, signature, args)
+        groups, offset, depth, width = cgutils.unpack_tuple(builder, args[4])
+        panel = builder.gep(packed_weights, [offset])
+        for block, group in _emit_blocks(builder, SUMS, width, groups):
+            rows, ahead = block.table_rows(entries, group, _INDEX(3)), block.next_weights(panel, depth, group)
+            block.start(lambda row, column: SUMS(None))
+            block.accumulate(emit_pair_dot, block.addresses(bases[INPUT], rows, _INDEX(INPUT)), panel, depth, ahead)
+            for result, column, total in block.totals(block.addresses(bases[RESULT], rows, _INDEX(RESULT))):
+                emit_store(builder, result, _INDEX(column), total)
+
+    return types.void(arena, table, weights, types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4)), emit
 
 
 @intrinsic
@@ -143,8 +172,7 @@ def _byte_groups(
         floors = emit_splat(builder, args[5], LANES)
 
         def scaled(total: Any, column: int) -> Any:
-            factors = (emit_load(builder, data, _INDEX(column), LANES) for data in (scales, bias))
-            return emit_fma(builder, builder.sitofp(total, _FLOATS), *factors)
+            return emit_scaled(builder, total, scales, bias, _INDEX(column))
 
         for block, group in _emit_blocks(builder, SUMS, width, groups):
             rows = block.table_rows(entries, group, builder.add(pieces, _INDEX(1)))
@@ -205,6 +233,12 @@ class _Block:
         builder = self._builder
         return [builder.gep(base, [builder.load(builder.gep(row, [column]))]) for row in table_rows]
 
+    def next_weights(self, panel: Any, depth: Any, group: Any) -> Any:
+        """Weights lie in the order of use, and mostly in main memory: each group fetches a part of the next panel."""
+        builder = self._builder
+        part = builder.mul(builder.urem(group, _INDEX(max(self.width // CACHE_LINE, 1))), _INDEX(CACHE_LINE))
+        return builder.gep(panel, [builder.mul(builder.add(part, _INDEX(self.width)), depth)])
+
     def start(self, value: Callable[..., Any]) -> None:
         for row, sums in enumerate(self._sums):
             for column, total in zip(self._columns, sums, strict=True):
@@ -214,7 +248,7 @@ class _Block:
         builder = self._builder
         with cgutils.for_range(builder, depth) as loop:
             if ahead is not None:
-                emit_prefetch(builder, ahead, builder.mul(loop.index, _INDEX(CACHE_LINE)))
+                emit_prefetch(builder, ahead, builder.mul(loop.index, _INDEX(CACHE_LINE)), level=2)
             weight_row = builder.gep(panel, [builder.mul(loop.index, _INDEX(self.width))])
             factors = [emit_load(builder, weight_row, _INDEX(column), LANES) for column in self._columns]
             for source, sums in zip(inputs, self._sums, strict=True):

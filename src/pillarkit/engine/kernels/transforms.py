@@ -1,6 +1,6 @@
 """Winograd's input and output transforms, emitted as vector code from each scheme's matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,26 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from pillarkit._cpu.emit import emit_data, emit_fma, emit_load, emit_maximum, emit_splat, emit_store
+from pillarkit._cpu.emit import (
+    emit_data,
+    emit_fma,
+    emit_load,
+    emit_maximum,
+    emit_prefetch,
+    emit_splat,
+    emit_store,
+    emit_store_bytes,
+)
+from pillarkit._cpu.simd import CACHE_LINE
 from pillarkit._cpu.target import LANES
+from pillarkit.engine.kernels.dot import PAIRS, SUMS, emit_scaled
 from pillarkit.engine.kernels.layout import GROUP
-from pillarkit.engine.kernels.schemes import SCHEMES
+from pillarkit.engine.kernels.schemes import GAIN_SHIFT, ODD_GAIN, SCHEMES, Scheme
 
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_BYTES = ir.VectorType(ir.IntType(8), PAIRS.count)
 _INDEX = ir.IntType(64)
+_FIRST = _INDEX(0)
 
 
 @intrinsic
@@ -28,17 +41,21 @@ def transform_input(
         values, cells = (emit_data(context, builder, signature.args[n], args[n]) for n in (1, 2))
         cells, products = builder.gep(cells, [args[3]]), builder.gep(values, [args[6]])
 
-        def read(row: Any, column: Any, channel: Any) -> Any:
-            offset = builder.mul(_emit_row_number(builder, cells, args[4], row, column), _INDEX(GROUP))
-            return emit_load(builder, builder.gep(values, [channel]), offset, LANES)
+        for own in _emit_cases(builder, args[0]):
 
-        for side, matrix in _emit_cases(builder, args[0], [own.input for own in SCHEMES]):
+            def read(row: Any, column: Any, channel: Any, own: Scheme = own) -> Any:
+                offset = builder.mul(_emit_row_number(builder, cells, args[4], row, column), _INDEX(GROUP))
+                cell = _emit_stream(builder, values, offset, channel, sharing=4 if own.integer else 1)
+                if not own.integer:
+                    return emit_load(builder, cell, _FIRST, LANES)
+                words = emit_load(builder, cell, _FIRST, _BYTES.count // 4)
+                return builder.zext(builder.bitcast(words, _BYTES), PAIRS)
 
-            def write(row: Any, column: Any, channel: Any, value: Any, side: Any = side) -> None:
-                offset = builder.mul(builder.add(builder.mul(row, side), column), args[7])
-                emit_store(builder, builder.gep(products, [channel]), offset, value)
+            def write(row: Any, column: Any, channel: Any, value: Any, own: Scheme = own) -> None:
+                offset = builder.mul(builder.add(builder.mul(row, _INDEX(len(own.input))), column), args[7])
+                emit_store(builder, _emit_stream(builder, products, offset, channel, 1 + own.integer), _FIRST, value)
 
-            _emit_transform(builder, matrix, args[5], read, write)
+            _emit_transform(builder, own.input, PAIRS if own.integer else _FLOATS, args[5], read, write)
 
     return types.void(types.intp, arena, index, *[types.intp] * 5), emit
 
@@ -52,53 +69,89 @@ def transform_output(
     stride: Any,
     channels: Any,
     targets: Any,
-    shift: Any,
-    bias: Any,
+    places: Any,
     floor: Any,
+    packed: Any,
 ) -> Any:
-    """From products at ``arena[source + p * stride :]`` to a tile's cells, at the offsets `targets` plus `shift`."""
+    """From products at ``arena[source + p * stride :]`` to a tile's cells.
+
+    `places` are arena offsets: one to add to each of `targets`, the bias's, and for integer schemes the scales'.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values, offsets = (emit_data(context, builder, signature.args[n], args[n]) for n in (1, 5))
-        products, results, biases = (builder.gep(values, [args[n]]) for n in (2, 6, 7))
-        floors = emit_splat(builder, args[8], LANES)
+        results, bias, scales = (builder.gep(values, [place]) for place in cgutils.unpack_tuple(builder, args[6]))
+        products, floors = builder.gep(values, [args[2]]), emit_splat(builder, args[7], LANES)
 
-        for side, matrix in _emit_cases(builder, args[0], [own.output for own in SCHEMES]):
+        for own in _emit_cases(builder, args[0]):
+            vector, (side, size) = SUMS if own.integer else _FLOATS, own.output.shape
 
-            def read(row: Any, column: Any, channel: Any, size: int = matrix.shape[1]) -> Any:
+            def read(row: Any, column: Any, channel: Any, size: int = size, vector: Any = vector) -> Any:
                 offset = builder.mul(builder.add(builder.mul(row, _INDEX(size)), column), args[3])
-                return emit_load(builder, builder.gep(products, [channel]), offset, LANES)
+                product = _emit_stream(builder, products, offset, channel)
+                return builder.bitcast(emit_load(builder, product, _FIRST, LANES), vector)
 
-            def write(row: Any, column: Any, channel: Any, value: Any, side: Any = side) -> None:
-                offset = builder.load(builder.gep(offsets, [builder.add(builder.mul(row, side), column)]))
-                value = emit_maximum(builder, floors, builder.fadd(value, emit_load(builder, biases, channel, LANES)))
-                emit_store(builder, builder.gep(results, [channel]), offset, value)
+            def write(row: Any, column: Any, channel: Any, value: Any, side: int = side) -> None:
+                offset = builder.load(builder.gep(offsets, [builder.add(builder.mul(row, _INDEX(side)), column)]))
 
-            _emit_transform(builder, matrix, args[4], read, write)
+                def store_floats(value: Any) -> None:
+                    cell = _emit_stream(builder, results, offset, channel)
+                    emit_store(builder, cell, _FIRST, emit_maximum(builder, floors, value))
+
+                if value.type == _FLOATS:
+                    store_floats(builder.fadd(value, emit_load(builder, bias, channel, LANES)))
+                    return
+                value = emit_scaled(builder, _emit_without_gain(builder, value), scales, bias, channel)
+                with builder.if_else(args[8]) as (as_bytes, as_floats):
+                    with as_bytes:
+                        emit_store_bytes(builder, _emit_stream(builder, results, offset, channel, 4), _FIRST, value)
+                    with as_floats:
+                        store_floats(value)
+
+            _emit_transform(builder, own.output, vector, args[4], read, write)
 
     index = types.intp
-    return types.void(index, arena, index, index, index, targets, index, index, types.float32), emit
+    offsets = types.UniTuple(index, 3)
+    return types.void(index, arena, index, index, index, targets, offsets, types.float32, types.boolean), emit
 
 
 def _emit_row_number(builder: Any, cells: Any, pitch: Any, row: Any, column: Any) -> Any:
     return builder.zext(builder.load(builder.gep(cells, [builder.add(builder.mul(row, pitch), column)])), _INDEX)
 
 
-def _emit_cases(builder: Any, scheme: Any, matrices: list[np.ndarray]) -> Any:
-    for number, matrix in enumerate(matrices):
-        with builder.if_then(builder.icmp_signed("==", scheme, _INDEX(number))):
-            yield _INDEX(len(matrix)), matrix
+def _emit_stream(builder: Any, data: Any, offset: Any, channel: Any, sharing: int = 1) -> Any:
+    """The address of `channel` in the row at `offset`, where `sharing` channels take a float's place.
+
+    A tile walks along more rows at once than the CPU's own prefetcher follows, so this fetches ahead.
+    """
+    address = builder.gep(builder.gep(data, [builder.udiv(channel, _INDEX(sharing))]), [offset])
+    emit_prefetch(builder, address, _INDEX(2 * CACHE_LINE), level=1)
+    return address
 
 
-def _emit_transform(builder: Any, matrix: np.ndarray, channels: Any, read: Callable, write: Callable) -> None:
-    """``matrix @ x @ matrix.T`` for each vector of channels."""
+def _emit_without_gain(builder: Any, sums: Any) -> Any:
+    """An odd number has an inverse modulo 2^32, so multiplying divides exactly."""
+    inverse = SUMS([pow(ODD_GAIN, -1, 2**32)] * LANES)
+    return builder.ashr(builder.mul(sums, inverse), SUMS([GAIN_SHIFT] * LANES))
+
+
+def _emit_cases(builder: Any, number: Any) -> Iterator[Scheme]:
+    for own_number, scheme in enumerate(SCHEMES):
+        with builder.if_then(builder.icmp_signed("==", number, _INDEX(own_number))):
+            yield scheme
+
+
+def _emit_transform(
+    builder: Any, matrix: np.ndarray, vector: Any, channels: Any, read: Callable, write: Callable
+) -> None:
+    """``matrix @ x @ matrix.T`` for each `vector` of channels."""
     outputs, inputs = matrix.shape
-    half_done = cgutils.alloca_once(builder, _VECTOR, size=_INDEX(inputs * outputs))
+    half_done = cgutils.alloca_once(builder, vector, size=_INDEX(inputs * outputs))
 
     def slot(row: Any, column: Any) -> Any:
         return builder.gep(half_done, [builder.add(builder.mul(row, _INDEX(outputs)), column)])
 
-    with cgutils.for_range_slice(builder, _INDEX(0), channels, _INDEX(LANES)) as (channel, _):
+    with cgutils.for_range_slice(builder, _INDEX(0), channels, _INDEX(vector.count)) as (channel, _):
         with cgutils.for_range(builder, _INDEX(inputs)) as row:
             values = [read(row.index, _INDEX(column), channel) for column in range(inputs)]
             for column, value in enumerate(_emit_combinations(builder, matrix, values)):
@@ -112,17 +165,22 @@ def _emit_transform(builder: Any, matrix: np.ndarray, channels: Any, read: Calla
 def _emit_combinations(builder: Any, matrix: np.ndarray, values: list) -> list:
     results = []
     for row in matrix:
-        terms = sorted(
-            ((float(np.float32(factor)), value) for factor, value in zip(row, values, strict=True) if factor),
-            key=lambda term: term[0] != 1,
-        )
-        factor, total = terms[0]
-        if factor != 1:
-            total = builder.fmul(total, _VECTOR([factor] * LANES))
-        for factor, value in terms[1:]:
-            if abs(factor) == 1:
-                total = builder.fadd(total, value) if factor > 0 else builder.fsub(total, value)
-            else:
-                total = emit_fma(builder, _VECTOR([factor] * LANES), value, total)
+        total = None
+        for factor, value in sorted(zip(row, values, strict=True), key=lambda term: term[0] != 1):
+            if factor:
+                total = _emit_add_multiple(builder, total, factor, value)
         results.append(total)
     return results
+
+
+def _emit_add_multiple(builder: Any, total: Any, factor: float, value: Any) -> Any:
+    """``total + factor * value``; `total` may be None."""
+    if value.type != _FLOATS:
+        term = builder.mul(value, value.type([int(factor)] * value.type.count))
+        return term if total is None else builder.add(total, term)
+    factors = _FLOATS([float(np.float32(factor))] * LANES)
+    if total is None:
+        return value if factor == 1 else builder.fmul(value, factors)
+    if abs(factor) == 1:
+        return builder.fadd(total, value) if factor > 0 else builder.fsub(total, value)
+    return emit_fma(builder, factors, value, total)
