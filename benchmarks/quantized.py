@@ -19,10 +19,12 @@ from pillarkit.bench.measure import measure
 from pillarkit.bench.peers import PEERS, installed_peers
 from pillarkit.bench.standard_model import standard_model
 from pillarkit.evaluation import evaluate_frames
+from pillarkit.export import compare_boxes
 from pillarkit.io import kitti
 from pillarkit.quantization import quantize
 
 KITTI = SHARED / "data/kitti"
+TURNS = np.radians(np.linspace(-2, 2, 24))
 
 
 def calibration_scans() -> list[pk.Cloud]:
@@ -62,16 +64,43 @@ def speed_rows(peers: list[str]):
         yield precision, ours, *(f"{taken:.0f} ({taken / ours:.1f}x)" for taken in others)
 
 
+def detect_turned(detector: pk.Detector, cloud: pk.Cloud, angle: float) -> pk.Detections:
+    """The boxes of the scan turned by `angle`, turned back."""
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]], np.float32)
+    found = detector(np.hstack([cloud.points[:, :2] @ turn, cloud.points[:, 2:]]))
+    found.boxes[:, :2] = found.boxes[:, :2] @ turn.T
+    found.boxes[:, 6] -= angle
+    return found
+
+
 def accuracy_rows():
     clouds = [pk.read(path) for path in sorted((KITTI / "val/velodyne").glob("*.bin"))]
     labels = [kitti.read_labels(KITTI / f"val/label_2/{cloud.name}.txt") for cloud in clouds]
     calibrations = [kitti.Calibration.read(KITTI / f"val/calib/{cloud.name}.txt") for cloud in clouds]
+
+    def car_ap(found: list[pk.Detections]) -> list[float]:
+        report = evaluate_frames(labels, found, calibrations=calibrations)
+        return [report.ap("Car", "bev"), report.ap("Car", "3d")]
+
     for name, model in (("U-Net", assemble_unet(SHARED / "models/unet_kitti")), ("Bundled", None)):
-        for precision, source in (("float32", model), ("int8", quantize(model, calibration_scans()).model)):
-            found = list(map(pk.Detector(source), clouds))
-            report = evaluate_frames(labels, found, calibrations=calibrations)
-            taken = float(np.mean([result.timings["total"] for result in found]))
-            yield name, precision, report.ap("Car", "bev"), report.ap("Car", "3d"), taken
+        variants = {
+            "float32": model,
+            "int8": quantize(model, calibration_scans()).model,
+            "int8, `--float-share 0`": quantize(model, calibration_scans(), float_share=0).model,
+        }
+        expected = list(map(pk.Detector(model), clouds))
+        for precision, source in variants.items():
+            detector = pk.Detector(source)
+            turned = np.array([car_ap([detect_turned(detector, cloud, angle) for cloud in clouds]) for angle in TURNS])
+            found = list(map(detector, clouds))
+            yield (
+                name,
+                precision,
+                "{:.1f} / {:.1f}".format(*car_ap(found)),
+                " / ".join(f"{column.mean():.1f} ± {column.std():.1f}" for column in turned.T),
+                f"{compare_boxes(expected, found).mean_iou:.3f}",
+                float(np.mean([result.timings["total"] for result in found])),
+            )
 
 
 if __name__ == "__main__":
@@ -81,4 +110,4 @@ if __name__ == "__main__":
         peers = [name for name in parts if name in PEERS] or installed_peers()
         print_table(("Standard model", "Whole detector, ms", *peers), speed_rows(peers))
     if "accuracy" in parts:
-        print_table(("Model", "Precision", "Car AP, bird's-eye", "Car AP, 3D", "ms"), accuracy_rows())
+        print_table(("Model", "Precision", "Car AP", "Car AP over the turns", "IoU with float32", "ms"), accuracy_rows())

@@ -69,7 +69,7 @@ def test_the_engine_computes_what_the_file_says(name, float_share):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_quantized_model_stays_close_to_the_float_one(name, tmp_path):
     model = NETWORKS[name]().model()
-    result = quantize(model, SCANS)
+    result = quantize(model, SCANS, float_share=0.05)
     assert result.integer_layers > result.float_layers
     assert result.float_share <= 0.05 or name == "residual"
     result.model.save(tmp_path / "int8.onnx")

@@ -36,7 +36,7 @@ def measure(detector: Detector, scans: Sequence[Points], peers: Sequence[str], r
     found = Detector(detector.model, sensor=detector.sensor, refine=False)(scans[0])
     runs, same_boxes = {}, {}
     if peers:
-        canvas = ops.scatter(pillars.features, pillars.coords, description.grid.cells().shape[1::-1])[None]
+        canvas = ops.scatter(pillars.features, pillars.coords, description.grid.canvas_shape)[None]
         runs = {name: PEERS[name](detector.model, canvas, detector.threads) for name in peers}
     decoder = Decoder(description)
     for name, run in runs.items():

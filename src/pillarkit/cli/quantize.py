@@ -20,7 +20,7 @@ def quantize(
         Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="MODEL")
     ] = None,
     scans: Annotated[int, typer.Option(help="How many of them to use, spread evenly.")] = 32,
-    float_share: Annotated[float, typer.Option(help="The share of the work that may stay in float.")] = 0.05,
+    float_share: Annotated[float, typer.Option(help="The share of the work that may stay in float.")] = 0.3,
     *,
     given: SensorOptions,
 ) -> None:
@@ -50,5 +50,5 @@ def quantize(
     print(compare_boxes(before, after))
     print(f"A scan takes {integer_ms:.1f} ms here, against {float_ms:.1f} ms in float32.")
     if DOT not in ("vnni", "sdot"):
-        print_note("This CPU has no dot-product instructions, so int8 gains little or nothing on it.")
+        print_note("This CPU has no dot-product instructions, so int8 gains less on it.")
     print_note(f"Wrote {out}")

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pillarkit._cpu.decode import decode
 from pillarkit.detect.backends.protocol import Heads
 from pillarkit.model import Description
 from pillarkit.ops import nms
-
-LARGEST_LOG_SIZE = 20.0  # keeps a wild box finite
 
 
 class Boxes(NamedTuple):
@@ -27,53 +26,36 @@ def least_logit(score_threshold: float) -> float:
 
 class Decoder:
     def __init__(self, description: Description) -> None:
-        self._head, self._selection, self._classes = description.head, description.selection, len(description.classes)
-        self._anchors = np.array([(0, 0, anchor.z, *anchor.size, anchor.yaw) for anchor in self._head.anchors])
-        limits = np.array(description.grid.point_range)[[0, 1, 3, 4]] + self._head.anchor_margin
-        self._low, self._span = limits[:2], limits[2:] - limits[:2]
+        self._description, self._selection = description, description.selection
         self._least_logit = least_logit(self._selection.score_threshold)
+        self._lattices: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
 
     def candidates(self, heads: Heads) -> Boxes:
         """The boxes that pass the score threshold, in anchor order."""
-        per_cell, selection = len(self._anchors), self._selection
+        selection, classes = self._selection, len(self._description.classes)
+        anchors, steps = self._lattice(heads.shape)
         cells, logits = heads.candidates(self._least_logit)
-        logits = logits.reshape(-1, self._classes)
+        logits = np.ascontiguousarray(logits, np.float32).reshape(-1, classes)
         best = np.fmax.reduce(np.ascontiguousarray(logits.T))
         chosen = _largest(best, np.flatnonzero(best >= self._least_logit), selection.max_candidates)
-        logits = logits[chosen]
-        with np.errstate(over="ignore"):
-            scores = 1 / (1 + np.exp(-logits))
-        if selection.per_class:
-            rows, labels = np.nonzero(scores > selection.score_threshold)
-        else:
-            rows = np.flatnonzero(scores.max(axis=1) >= selection.score_threshold)
-            labels = logits[rows].argmax(axis=1)
+        needed = np.zeros(len(cells), np.bool_)
+        needed[chosen // len(anchors)] = True
+        cells = cells[needed]
+        regression = np.ascontiguousarray(heads.regression(cells), np.float32)
 
-        cell_numbers, anchors = np.divmod(chosen[rows], per_cell)
-        needed, place = np.unique(cell_numbers, return_inverse=True)
-        regression = heads.regression(cells[needed])
-        terms = regression[place[:, None], 7 * anchors[:, None] + np.arange(7)]
-        boxes = self._decode(terms, anchors, cells[cell_numbers], heads.shape)
-        if self._head.direction_output is not None:
-            first = 7 * per_cell + 2 * anchors
-            backwards = regression[place, first + 1] > regression[place, first]
-            offset = self._head.direction_offset
-            boxes[:, 6] = (boxes[:, 6] - offset) % math.pi + offset + math.pi * backwards
-        boxes[:, 6] = (boxes[:, 6] + math.pi) % math.tau - math.pi
-        found = Boxes(boxes.astype(np.float32), scores[rows, labels], labels)
-        return found if np.isfinite(found.boxes).all() else _take(found, np.isfinite(found.boxes).all(axis=1))
+        most = len(chosen) * (classes if selection.per_class else 1)
+        found = Boxes(np.empty((most, 7), np.float32), np.empty(most, np.float32), np.empty(most, np.intp))
+        placing = (anchors, heads.shape[1], steps, self._description.head.direction_offset)
+        rules = (np.float32(selection.score_threshold), selection.per_class)
+        return _take(found, slice(decode(chosen, cells, logits, regression, *placing, *rules, *found)))
 
-    def _decode(self, terms: np.ndarray, anchors: np.ndarray, cells: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-        boxes, sides = self._anchors[anchors], np.array(shape[::-1])
-        positions = np.column_stack(np.divmod(cells, shape[1])[::-1])
-        fractions = (
-            (positions + 0.5) / sides if self._head.placement == "centers" else positions / np.maximum(sides - 1, 1)
-        )
-        boxes[:, :2] = self._low + fractions * self._span + terms[:, :2] * np.hypot(boxes[:, 3:4], boxes[:, 4:5])
-        boxes[:, 2] += terms[:, 2] * boxes[:, 5]
-        boxes[:, 3:6] *= np.exp(np.minimum(terms[:, 3:6], LARGEST_LOG_SIZE))
-        boxes[:, 6] += terms[:, 6]
-        return boxes
+    def _lattice(self, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """The anchors of the first cell of head maps of this shape, and the steps from cell to cell."""
+        if shape not in self._lattices:
+            anchors = self._description.head.anchor_boxes()
+            anchors[:, :2], steps = self._description.anchor_lattice(*shape)
+            self._lattices[shape] = anchors, steps
+        return self._lattices[shape]
 
     def suppress(self, found: Boxes) -> Boxes:
         """The survivors of NMS, best first."""
@@ -91,7 +73,7 @@ def away_from_sensor(found: Boxes) -> Boxes:
     return _take(found, (np.abs(x * cos + y * sin) > length / 2) | (np.abs(y * cos - x * sin) > width / 2))
 
 
-def _take(found: Boxes, rows: np.ndarray) -> Boxes:
+def _take(found: Boxes, rows: np.ndarray | slice) -> Boxes:
     return Boxes(*(column[rows] for column in found))
 
 

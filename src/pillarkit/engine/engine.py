@@ -139,7 +139,10 @@ class Workspace:
         )
         cells = np.flatnonzero(self._marks)
         self._marks.reshape(-1)[cells] = False
-        return cells, self._sum_terms(terms, cells)[:, : self._channels[0]]
+        return cells, self.logits(cells)
+
+    def logits(self, cells: np.ndarray) -> np.ndarray:
+        return self._sum_terms(self._plan.steps[self._plan.class_steps], cells)[:, : self._channels[0]]
 
     def regression(self, cells: np.ndarray) -> np.ndarray:
         """The box channels, then the direction channels, at distinct `cells`."""

@@ -20,7 +20,7 @@ class UnsupportedGraphError(ValueError):
 
 
 def read_heads(model: Model) -> list[Parts]:
-    columns, rows, _ = model.description.grid.cells().shape
+    rows, columns = model.description.grid.canvas_shape
     canvas = Canvas(shape=(rows, columns), bias=np.zeros(model.description.encoder.channels, np.float32))
     return read_graph(model.network, canvas, model.description.head.outputs)
 

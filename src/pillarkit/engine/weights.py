@@ -46,7 +46,8 @@ class WeightPacker:
     def add_tiled(self, weights: tuple[np.ndarray, ...], scheme: Scheme) -> int:
         """A convolution's weights, transformed: for each panel, one ``[inputs, PANEL]`` for each product."""
         kernels = np.concatenate([pad_channels(weight, 2) for weight in weights], axis=2)
-        transform = np.kron(scheme.filter, scheme.filter).astype(np.float32)
+        # In float64, since the last digits of a BLAS product depend on its thread count.
+        transform = np.kron(scheme.filter, scheme.filter)
         matrices = kernels.reshape(-1, *kernels.shape[2:])
         return self._add_panels(matrices, np.int16 if scheme.integer else np.float32, PANEL, transform)
 

@@ -43,14 +43,15 @@ class Agreement:
 
     def __str__(self) -> str:
         scans = f"{self.scans} scan{'s' * (self.scans != 1)}"
+        new = f"{self.extra} {'is' if self.extra == 1 else 'are'} new"
         if not self.boxes:
-            return f"The float model finds nothing in {scans}, so there is nothing to compare; {self.extra} are new."
+            return f"The float model finds nothing in {scans}, so there is nothing to compare; {new}."
         if self.same:
             return f"All {self.boxes} boxes in {scans} are the float model's, to within {self.largest_difference:.0e}."
         return (
             f"{self.matched} of the float model's {self.boxes} boxes in {scans} are found again "
             f"({self.matched / self.boxes:.1%}), among them {self.confident_matched} of the {self.confident} that "
-            f"score {CONFIDENT_SCORE} or more; {self.extra} are new. Matches have a mean 3D IoU of "
+            f"score {CONFIDENT_SCORE} or more; {new}. Matches have a mean 3D IoU of "
             f"{self.mean_iou:.3f}, and their scores move by {self.mean_score_change:.3f} on average."
         )
 

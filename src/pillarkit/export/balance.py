@@ -1,9 +1,8 @@
 """Rescaling a network's channels, without changing its results, so that 8 bits serve it better.
 
-Toolchains give a whole map one step, its largest value over 255. Two things then go wrong: quiet channels get few
-steps, and the constant that a channel has wherever the scan is empty rounds the same way over most of the map, so the
-errors add up instead of cancelling. Here every channel is scaled to peak near 255, which makes the step 1, and to have
-a whole number as its constant. ReLU commutes with such scales, and the next convolution takes them out again.
+Toolchains give a whole map one step, its largest value over 255, so quiet channels get few codes. Here each channel is
+divided by a step of its own (see `rounding`), and the map's step comes out as 1. ReLU commutes with such scales, and
+the next convolution takes them out again.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,10 +14,9 @@ from onnx import helper
 
 from pillarkit._checks import import_extra
 from pillarkit.export.network import CANVAS
+from pillarkit.export.rounding import channel_steps
 from pillarkit.model import Encoder, EncoderLayer, Model
 from pillarkit.model.graphs import GraphEditor
-
-_MOST_GAIN = 16  # over the loudest channel's; one that the scans hardly woke may be louder on others
 
 
 def balance(model: Model, canvases: Iterable[np.ndarray], top: int = 255) -> Model:
@@ -67,7 +65,7 @@ def probe(network: onnx.ModelProto, names: Sequence[str]) -> Any:
 
 def empty_values(model: Model, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Each channel's value in the middle of an empty scan, for the tensors `names`."""
-    columns, rows, _ = model.description.grid.cells().shape
+    rows, columns = model.description.grid.canvas_shape
     canvas = np.zeros((1, model.description.encoder.channels, rows, columns), np.float32)
     maps = probe(model.network, names).run(None, {CANVAS: canvas})
     # A transposed convolution leaves a pattern, so take a few cells of it.
@@ -86,12 +84,11 @@ def _peaks(model: Model, names: list[str], canvases: Iterable[np.ndarray]) -> di
 def _gains(peaks: np.ndarray, constants: np.ndarray, top: int) -> np.ndarray:
     if not peaks.any():
         return np.ones(len(peaks))
-    most = top / np.maximum(peaks, peaks.max() / _MOST_GAIN)
-    steps = constants * most
-    gains = most * np.where(steps >= 1, np.floor(steps) / np.maximum(steps, 1), 1)
-    # Some channel must reach the top for the step to be 1: the one whose constant suffers least.
-    setter = np.where(peaks * _MOST_GAIN >= peaks.max(), np.abs(steps - steps.round()), np.inf).argmin()
-    gains[setter] = most[setter]
+    gains, full = 1 / channel_steps(peaks, constants, top), top / np.maximum(peaks, 1e-30)
+    # Some channel must reach the top for the step to be 1: a loud one, whose constant suffers least.
+    codes = constants * full
+    setter = np.where(peaks >= np.median(peaks[peaks > 0]), np.abs(codes - codes.round()), np.inf).argmin()
+    gains[setter] = full[setter]
     return gains
 
 

@@ -36,7 +36,7 @@ def load_scans(sources: StrPath | Iterable[Points | StrPath], count: int = DEFAU
 
 def canvases(detector: Detector, scans: Iterable[Points]) -> Iterator[np.ndarray]:
     """What the detector's network is given for each scan: float32 ``[1, channels, rows, columns]``."""
-    columns, rows, _ = detector.model.description.grid.cells().shape
+    rows, columns = detector.model.description.grid.canvas_shape
     for scan in scans:
         pillars = detector.encode(scan)
         yield ops.scatter(pillars.features, pillars.coords, (rows, columns))[None]

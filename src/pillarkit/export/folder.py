@@ -102,7 +102,7 @@ def export_model(
     _check_folder(folder, model)
     source = model if isinstance(model, Model) else Model.load(BUNDLED_MODEL if model is None else model)
     source = source if point_range is None else source.with_range(point_range)
-    if any(node.op_type == "DequantizeLinear" for node in source.network.graph.node):
+    if source.is_quantized:
         raise ValueError("this model is quantized already; export the float model that it was made from")
     if encoder_pillars is not None:
         slots = check_int("encoder_pillars", encoder_pillars, 1) * source.description.grid.max_points
@@ -133,6 +133,8 @@ def export_model(
         notes.append(_check_encoder(graph, host, samples, encoder_pillars))
     if others := sorted({node.op_type for node in static.network.graph.node} - PORTABLE):
         notes.append(f"The network has {', '.join(others)}: check that the toolchain keeps those on the accelerator.")
+    if sensor not in (None, Sensor()):
+        notes.append("The export does not store your sensor's options, so give the same ones when you detect.")
     result = Export(target, folder, agreement, recipe.convert, recipe.run, (*notes, *recipe.notes))
 
     _clear(folder)

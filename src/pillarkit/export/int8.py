@@ -10,12 +10,12 @@ import onnx
 from pillarkit._checks import import_extra
 from pillarkit.export.balance import empty_values
 from pillarkit.export.network import CANVAS, at_opset, opset_of
+from pillarkit.export.rounding import background_response, round_weights
 from pillarkit.model import Model
 from pillarkit.model.graphs import GraphEditor, attributes
 from pillarkit.model.shapes import with_fixed_sides
 
 OPSET = 13  # the first with a scale for each channel
-_LARGEST_WEIGHT = 127
 
 
 def quantize(model: Model, canvases: Iterable[np.ndarray], *, symmetric: bool, float_outputs: bool) -> Model:
@@ -65,30 +65,18 @@ def quantize(model: Model, canvases: Iterable[np.ndarray], *, symmetric: bool, f
 
 
 def _with_rounded_weights(model: Model) -> onnx.ModelProto:
-    """Round the weights to the quantizer's own steps, with more care than it takes.
-
-    Neighbouring cells are alike, so each kernel is rounded to keep its sum. What error remains would shift the whole
-    empty part of the map one way, so it is taken out of the bias.
-    """
+    """Round the weights to the quantizer's own steps, with more care than it takes."""
     editor = GraphEditor(model.network)
     nodes = [node for node in editor.nodes if editor.is_convolution(node)]
     constants = empty_values(model, list(dict.fromkeys(node.input[0] for node in nodes)))
     for node in nodes:
         weight, bias = editor.weights(node)
-        step = np.abs(weight).max(axis=(1, 2, 3), keepdims=True).clip(1e-30) / _LARGEST_WEIGHT
-        rounded = _round_keeping_sums((weight / step).reshape(*weight.shape[:2], -1)).reshape(weight.shape) * step
-        phases = np.prod(attributes(node).get("strides", 1)) if node.op_type == "ConvTranspose" else 1
-        shift = (rounded - weight).sum(axis=(2, 3)) @ constants[node.input[0]] / phases
-        editor.set_weights(node, rounded, bias - shift)
+        period = attributes(node).get("strides", [1])[0] if node.op_type == "ConvTranspose" else 1
+        weight = weight.transpose(2, 3, 1, 0)
+        rounded = np.multiply(*round_weights(weight, period))
+        shift = background_response(constants[node.input[0]], rounded - weight, period)
+        editor.set_weights(node, rounded.transpose(3, 2, 0, 1), bias - shift)
     return editor.finish()
-
-
-def _round_keeping_sums(values: np.ndarray) -> np.ndarray:
-    """Round down, then up again those with the largest fractions until the last axis has its own rounded sum."""
-    values = values.astype(float).round(3)  # so that the largest weight is whole, and stays the largest
-    low = np.floor(values)
-    ranks = (low - values).argsort(axis=-1).argsort(axis=-1)
-    return low + (ranks < (values - low).sum(axis=-1, keepdims=True).round())
 
 
 def _skip_rounding(editor: GraphEditor, output: str) -> None:

@@ -12,7 +12,10 @@ def check(status: int, step: str) -> None:
 
 def convert(folder: Path, encoder: bool = False) -> Any:
     """Write the .rknn file, and return the toolkit, whose simulator can then run the network."""
-    from rknn.api import RKNN
+    try:
+        from rknn.api import RKNN
+    except ImportError as error:
+        raise SystemExit(f"Converting needs rknn-toolkit2, in an environment of its own ({error})") from None
 
     settings = json.loads((folder / "convert.json").read_text())
     source, result = ("encoder.onnx", "encoder.rknn") if encoder else (settings["network"], "model.rknn")

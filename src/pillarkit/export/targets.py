@@ -89,7 +89,7 @@ def _rknn(job: Job) -> Recipe:
 
 
 def _ascend(job: Job) -> Recipe:
-    columns, rows, _ = job.description.grid.cells().shape
+    rows, columns = job.description.grid.canvas_shape
     command = (
         f"atc --model={FLOAT_FILE} --framework=5 --output=model --soc_version={job.chip} --input_format=NCHW "
         f"--input_shape={CANVAS}:1,{job.description.encoder.channels},{rows},{columns}"

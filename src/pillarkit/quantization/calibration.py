@@ -32,7 +32,7 @@ def measure_activity(heads: Parts, scans: Sequence[Pillars]) -> dict[Layer, Acti
 
     activity = {}
     for number, layer in enumerate(layers):
-        # Objects are what make a channel peak, so little may be clipped; but one odd scan must not set the scale.
+        # One odd scan must not set the scale.
         peak = np.quantile(peaks[number], 0.9, axis=0)
         empty = workspace.background_sample(number)[:, : layer.channels]
         peak = np.maximum(peak[: layer.channels], empty.max(axis=0))

@@ -2,8 +2,6 @@
 
 A map that is quantized is first rescaled, channel by channel, so that each channel spans 0 to 127, and its readers'
 weights undo that. Thus no channel drowns another, every map has the scale 1, and any maps can be concatenated.
-Most of a map is background, where a rounding error would be the same in every cell and add up. So the scales make the
-background a whole number, and the biases take up what error is left in it.
 """
 
 from collections.abc import Collection, Mapping
@@ -12,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from pillarkit.engine.layers import Canvas, Convolution, Layer, Parts, Sum, in_order
+from pillarkit.export.rounding import background_response, channel_steps, round_weights
 from pillarkit.model import Model
 from pillarkit.model.graphs import GraphBuilder
 from pillarkit.model.shapes import network_input
 from pillarkit.quantization.calibration import Activity
 
 _TOP = 127
-_QUIET = 0.25  # of the median peak: room for a channel that the calibration scans hardly woke
-_CARRIED = 0.75  # of a rounding error; about the correlation of neighbouring cells
+_HEADROOM = 1.4  # over the usual peak: it is objects that make a channel peak, so little may be clipped
 _ONE, _ZERO = np.array(1, np.float32), np.array(0, np.int8)
 
 
@@ -44,7 +42,8 @@ def write_model(model: Model, heads: Parts, activity: Mapping[Layer, Activity], 
 
     for number, layer in enumerate(in_order(heads)):
         name, ones = output_names.get(layer, f"layer{number}"), np.ones(layer.channels)
-        unit = _unit(activity[layer]) if layer in quantized else ones
+        seen = activity[layer]
+        unit = channel_steps(seen.peaks, seen.background, _TOP, _HEADROOM) if layer in quantized else ones
         inputs = [(rounded if layer in integer else floats)[source] for source in layer.sources]
         if isinstance(layer, Convolution):
             value = _write_convolution(graph, name, layer, inputs, unit, layer in integer)
@@ -54,26 +53,18 @@ def write_model(model: Model, heads: Parts, activity: Mapping[Layer, Activity], 
             value = canvas
         if layer.relu:
             value = graph.node("Relu", [value], f"{name}.relu")
-        floats[layer] = _Value(value, ones if isinstance(layer, Canvas) else unit, activity[layer].background)
+        floats[layer] = _Value(value, ones if isinstance(layer, Canvas) else unit, seen.background)
         if layer in quantized:
             # The encoder is left as it is, so the canvas alone has a scale for each channel.
             by_channel: list = [unit.astype(np.float32), np.zeros(len(unit), np.int8)]
             scale = by_channel if isinstance(layer, Canvas) else [_ONE, _ZERO]
             value = graph.node("QuantizeLinear", [value, *scale], f"{name}.int8")
             value = graph.node("DequantizeLinear", [value, _ONE, _ZERO], f"{name}.rounded")
-            rounded[layer] = _Value(value, unit, activity[layer].background)
+            rounded[layer] = _Value(value, unit, seen.background)
 
     network = graph.model(canvas, description.encoder.channels, description.output_channels)
     network.metadata_props.extend(model.network.metadata_props)
     return Model.assemble(network, **dict(description))
-
-
-def _unit(activity: Activity) -> np.ndarray:
-    peaks, background = activity.peaks, activity.background
-    usual = np.median(peaks[peaks > 0]) if peaks.any() else 1.0
-    unit = np.maximum(peaks, _QUIET * usual).astype(np.float64) / _TOP
-    steps = np.floor(background / unit)
-    return np.where(steps >= 2, background / np.maximum(steps, 1), unit)
 
 
 def _write_convolution(
@@ -86,29 +77,13 @@ def _write_convolution(
     order = (2, 3, 0, 1) if transposed else (3, 2, 0, 1)
     operand: str | np.ndarray = weight.transpose(order)
     if integer:
-        largest = np.abs(weight).max(axis=(0, 1, 2))
-        scales = np.where(largest > 1e-30, largest / _TOP, 1).astype(np.float32)
-        values = _round_weights(weight / scales, len(layer.taps[0].phases))
-        background = np.concatenate(backgrounds) / np.concatenate(units)
-        error = background @ weight.sum(axis=(0, 1)) - np.rint(background) @ values.sum(axis=(0, 1)) * scales
-        bias = bias + error / len(layer.taps[0].phases) ** 2
+        period, background = len(layer.taps[0].phases), np.concatenate(backgrounds) / np.concatenate(units)
+        values, scales = round_weights(weight, period)
+        bias = bias + background_response(background, weight, period)
+        bias = bias - background_response(np.rint(background), values * scales, period)
         stored: list = [values.astype(np.int8).transpose(order), scales, np.zeros(len(scales), np.int8)]
         operand = graph.node("DequantizeLinear", stored, f"{name}.weight", axis=int(transposed))
     return graph.node(layer.operator, [source, operand, bias.astype(np.float32)], name, **layer.attributes)
-
-
-def _round_weights(weight: np.ndarray, period: int) -> np.ndarray:
-    """Neighbouring cells are alike, so each tap's rounding error is passed to the next tap of its phase."""
-    values = np.empty_like(weight)
-    for phase_y, phase_x in np.ndindex(period, period):
-        carried = np.zeros_like(weight[0, 0])
-        columns = range(phase_x, weight.shape[1], period)
-        for number, y in enumerate(range(phase_y, weight.shape[0], period)):
-            for x in reversed(columns) if number % 2 else columns:
-                wanted = weight[y, x] + _CARRIED * carried
-                values[y, x] = np.rint(wanted).clip(-_TOP, _TOP)
-                carried = wanted - values[y, x]
-    return values
 
 
 def _write_sum(graph: GraphBuilder, name: str, layer: Sum, inputs: list[_Value], unit: np.ndarray) -> str:

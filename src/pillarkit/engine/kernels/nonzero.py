@@ -1,10 +1,9 @@
 """A matrix product for inputs that come from a ReLU: half or more of them are zero, and are skipped."""
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from pillarkit._cpu.jit import subroutine
-from pillarkit._cpu.lanes import true_bits
+from pillarkit._cpu.lanes import lowest_bit, true_bits
 from pillarkit._cpu.simd import fma, load, maximum, splat, store
 from pillarkit.engine.kernels.layout import DEPTH_RUN, WIDE_PANEL
 from pillarkit.engine.kernels.product import INPUT, RESULT, START
@@ -35,7 +34,7 @@ def multiply_nonzero(
                 total = load(arena, table[row, start] + first, WIDE_PANEL)
                 remaining = masks[row]
                 while remaining:
-                    place = trailing_zeros(remaining)
+                    place = lowest_bit(remaining)
                     remaining &= remaining - 1
                     factors = load(weights, panel + place * WIDE_PANEL, WIDE_PANEL)
                     total = fma(arena[np.uintp(source + place)], factors, total)
