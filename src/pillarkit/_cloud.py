@@ -22,7 +22,7 @@ _BLOCK = 8192  # points whose columns are filled together, so that their rows st
 _KERNEL_POINTS = 4096  # fewer are not worth loading Numba for
 _KERNEL_FIELDS = 32
 _SAMPLE = 255  # points that decide where a cloud lies
-_LARGEST_COORDINATE = 1e9
+_LARGEST_COORDINATE = 1e11  # a map's coordinates in millimetres stay below this
 
 
 @dataclass(frozen=True, eq=False)

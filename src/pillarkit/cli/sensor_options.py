@@ -20,8 +20,9 @@ def _option(text: str, default: str | bool = False, metavar: str | None = None) 
 
 
 @dataclasses.dataclass(frozen=True)
-class SensorOptions:
-    topic: Annotated[str | None, _option("The PointCloud2 topic of recordings.", "the only one")] = None
+class MountOptions:
+    """Those that make a `Sensor`."""
+
     height: Annotated[float | None, _option("Metres from the ground up to the points' origin.", "estimated")] = None
     axes: Annotated[str, _option("Where x, y and z point: forward, back, left, right, up or down.", True)] = "flu"
     rpy_degrees: Annotated[
@@ -32,8 +33,6 @@ class SensorOptions:
     intensity_fill: Annotated[
         float | None, _option("One intensity for all points, from 0 to 1, if they have none.")
     ] = None
-    origin: Annotated[str | None, _option("The sensor's position, for map coordinates.", metavar="X,Y,Z")] = None
-    columns: Annotated[int | None, _option("Values a point in .bin files.", "counted")] = None
 
     @property
     def sensor(self) -> "Sensor":
@@ -48,6 +47,13 @@ class SensorOptions:
             intensity_max=self.intensity_max,
             intensity_fill=self.intensity_fill,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class SensorOptions(MountOptions):
+    origin: Annotated[str | None, _option("The sensor's position, for map coordinates.", metavar="X,Y,Z")] = None
+    topic: Annotated[str | None, _option("The PointCloud2 topic of recordings.", "the only one")] = None
+    columns: Annotated[int | None, _option("Values a point in .bin files.", "counted")] = None
 
     @property
     def position(self) -> list[float] | None:
@@ -70,13 +76,15 @@ class SensorOptions:
 
 
 def with_sensor_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of `SensorOptions` in place of the command's keyword argument `given`."""
-    fields, own = inspect.signature(SensorOptions).parameters, inspect.signature(command).parameters
+    """Show Typer the fields of the command's keyword argument `given`, in its place."""
+    own = inspect.signature(command).parameters
+    kind = own["given"].annotation
+    fields = inspect.signature(kind).parameters
     shown = [parameter for name, parameter in {**own, **fields}.items() if name != "given"]
 
     @functools.wraps(command)
     def gather(**values: Any) -> None:
-        given = SensorOptions(**{name: values.pop(name) for name in fields})
+        given = kind(**{name: values.pop(name) for name in fields})
         command(**values, given=given)
 
     gather.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ import typer
 
 from pillarkit.cli import options
 from pillarkit.cli.console import print_note
+from pillarkit.cli.sensor_options import MountOptions, with_sensor_options
 
 _MODEL, _DATA, _LENGTH, _MACHINE = "Model", "Data", "Length", "Machine"
 
@@ -16,6 +17,7 @@ def _option(panel: str, text: str, *names: str, default: str | bool = False, **m
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default, **more)
 
 
+@with_sensor_options
 def train(
     dataset: Annotated[
         Path,
@@ -41,7 +43,6 @@ def train(
     val: Annotated[
         Path | None, _option(_DATA, "A dataset to validate on.", default="its split, or the last tenth", metavar="DIR")
     ] = None,
-    intensity_max: Annotated[float | None, _option(_DATA, "The top of the scans' intensity scale.")] = None,
     drives: Annotated[
         Path | None, _option(_DATA, "Weigh scans by the id and drive columns of a TSV file.", metavar="FILE")
     ] = None,
@@ -66,6 +67,8 @@ def train(
     device: Annotated[str, _option(_MACHINE, "auto, cpu, cuda or cuda:N.", default=True)] = "auto",
     precision: Annotated[str, _option(_MACHINE, "auto, float32 or bfloat16.", default=True)] = "auto",
     workers: Annotated[int | None, _option(_MACHINE, "Processes that prepare batches.", default="by the cores")] = None,
+    *,
+    given: MountOptions,
 ) -> None:
     """Train a detector on your own scans and labels. After an interruption, the same command resumes.
 
@@ -86,7 +89,7 @@ def train(
         point_range=options.parse_numbers("--range", point_range),
         refine=refine,
         val=val,
-        intensity_max=intensity_max,
+        sensor=given.sensor,
         drives=drives,
         teacher=teacher,
         teacher_classes=_names(teacher_classes),

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pillarkit._cloud import Cloud
+from pillarkit._cloud import Cloud, as_cloud
+from pillarkit._grid import FAR
+from pillarkit._sensor import METRES, Sensor
 from pillarkit.io import scans
 from pillarkit.io._text import read_lines, read_text
 from pillarkit.io.calibration import Calibration, ImageSize, read_image_size
@@ -31,9 +33,14 @@ class Frame:
     label_file: Path | None = None
     camera: tuple[Calibration, ImageSize] | None = None
     weight: float = 1.0
+    mount: Sensor | None = None  # if the file's points are not level and in metres; `labels` are
 
     def read(self) -> Cloud:
         cloud = scans.read_file(self.scan)
+        if self.mount is not None:
+            origin = self.mount.rotation @ cloud.origin * METRES[self.mount.units]
+            cloud = replace(cloud, points=self.mount.level_points(cloud.points), origin=origin)
+            return cloud if np.abs(origin).max() > FAR else as_cloud(cloud, np.zeros(3))
         if self.camera is None:
             return cloud
         return replace(cloud, points=cloud.points[self.camera[0].in_view(cloud.points, self.camera[1])])
@@ -92,6 +99,21 @@ def read_frames(folder: Path) -> list[Frame]:
             camera = Calibration.read(calibration), read_image_size(folder, name)
         frames.append(Frame(name, scan, read_boxes(label_file, camera[0] if camera else None), label_file, camera))
     return frames
+
+
+def levelled(frames: list[Frame], sensor: Sensor | None) -> list[Frame]:
+    """The frames in metres, with x forward, y left and z up."""
+    if sensor is None or sensor.is_level:
+        return frames
+    if with_camera := next((frame for frame in frames if frame.camera), None):
+        raise ValueError(
+            f"{with_camera.label_file}: labels in KITTI's layout need level scans in metres, got the sensor {sensor}; "
+            "give labels in the scans' own frame"
+        )
+    return [
+        replace(frame, labels=replace(frame.labels, boxes=sensor.level_boxes(frame.labels.boxes)), mount=sensor)
+        for frame in frames
+    ]
 
 
 def list_scans(folder: Path, *, beside_labels: bool = False) -> dict[str, Path]:

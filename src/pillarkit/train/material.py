@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from pillarkit.detect import Sensor
 from pillarkit.simulate.things import ROAD_USERS
 from pillarkit.train.dataset import Frame
 from pillarkit.train.options import Options, Reporter
@@ -32,7 +31,7 @@ class Material:
     ) -> None:
         description, preset = plan.model.description, plan.preset
         self.ground_z = GROUND_Z if description.sensor.ground_z is None else description.sensor.ground_z
-        make_source = SourceMaker(description, Sensor(intensity_max=options.intensity_max))
+        make_source = SourceMaker(description, options.level_sensor)
         # Each pool of sources comes with its share of the draws.
         if options.teacher is None:
             pools = [

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pillarkit._checks import check_choice, check_int
 from pillarkit._files import StrPath
+from pillarkit._sensor import Sensor
 from pillarkit.evaluation import Report
 from pillarkit.train.presets import PRESETS
 
@@ -18,6 +19,7 @@ class Options:
     start_from: StrPath | None = None
     classes: Sequence[str] | None = None
     point_range: Sequence[float] | None = None
+    sensor: Sensor | None = None
     intensity_max: float | None = None
     val: StrPath | None = None
     drives: StrPath | None = None
@@ -54,8 +56,17 @@ class Options:
                 raise ValueError(f"{name} must be a list of names, got {value!r}")
         if self.teacher is None and (self.unlabelled is not None or self.teacher_classes is not None):
             raise ValueError("unlabelled scans and teacher classes need a teacher, a model file to label them with")
+        if not isinstance(self.sensor, Sensor | None):
+            raise TypeError(f"sensor must be a Sensor, got {self.sensor!r}")
         if self.steps == 0 and self.start_from is None:
             raise ValueError("steps must be at least 1, unless there is a model to start from")
+
+    @property
+    def level_sensor(self) -> Sensor:
+        """The sensor of the dataset's frames, which are level and in metres."""
+        given = self.sensor or Sensor()
+        level = replace(given, axes="flu", rpy_degrees=(0, 0, 0), units="m")
+        return replace(level, intensity_max=self.intensity_max or given.intensity_max)
 
 
 class Reporter:

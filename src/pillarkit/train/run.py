@@ -16,7 +16,7 @@ from pillarkit.evaluation import Report, evaluate_frames
 from pillarkit.io.labels import LidarLabels, read_labels
 from pillarkit.model import Model
 from pillarkit.train.batches import Batches
-from pillarkit.train.dataset import Frame, all_labels, open_dataset, weigh_by_drive
+from pillarkit.train.dataset import Frame, all_labels, levelled, open_dataset, weigh_by_drive
 from pillarkit.train.first_stage import FirstStage
 from pillarkit.train.loop import Stage, Trainable, fit
 from pillarkit.train.machine import open_machine
@@ -57,6 +57,7 @@ def train(dataset: StrPath, out: StrPath, options: Options | None = None, report
     """
     options, out = options or Options(), Path(out)
     frames, held = open_dataset(Path(dataset), None if options.val is None else Path(options.val))
+    frames, held = (levelled(each, options.sensor) for each in (frames, held))
     if options.drives is not None:
         frames = weigh_by_drive(frames, Path(options.drives))
     labels = all_labels(frames)
@@ -118,9 +119,9 @@ def _lengths(options: Options, default_steps: int) -> tuple[Length, Length]:
     return first, Length(steps and math.ceil(steps * _REFINE_SHARE), minutes and minutes * _REFINE_SHARE)
 
 
-def validate(plan: Plan, model: Model, frames: list[Frame], intensity_max: float | None = None) -> Report:
+def validate(plan: Plan, model: Model, frames: list[Frame], sensor: Sensor | None = None) -> Report:
     """Score `model` as it will be used: by KITTI's rules if the frames have cameras, otherwise in the LiDAR's frame."""
-    detector = Detector(model, sensor=Sensor(intensity_max=intensity_max))
+    detector = Detector(model, sensor=sensor)
     found, classes = [detector(frame.read()) for frame in frames], model.description.classes
     if all(frame.camera for frame in frames):
         cameras, sizes = zip(*(frame.camera for frame in frames if frame.camera), strict=True)
@@ -139,7 +140,7 @@ def _publish(
 ) -> None:
     model.save(out / MODEL_NAME)
     if held:
-        reporter.validation(task, step, validate(plan, model, held, options.intensity_max))
+        reporter.validation(task, step, validate(plan, model, held, options.level_sensor))
 
 
 def _summary(plan: Plan, labels: LidarLabels, training: int, held: int) -> str:

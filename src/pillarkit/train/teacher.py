@@ -16,7 +16,7 @@ from pillarkit.detections import Detections
 from pillarkit.io.kitti import as_field, read_boxes
 from pillarkit.io.labels import LidarLabels
 from pillarkit.io.sources import naming
-from pillarkit.train.dataset import Frame, list_scans
+from pillarkit.train.dataset import Frame, levelled, list_scans
 from pillarkit.train.geometry import turn_boxes, turn_points
 from pillarkit.train.options import Options, Reporter
 from pillarkit.train.plan import Plan
@@ -65,6 +65,7 @@ def taught_sources(
         background[[label for label in plan.labels_of(names) if label >= 0]] = sureness
     for done, (name, scan) in enumerate(scans.items(), len(frames) + 1):
         frame = Frame(name, scan, LidarLabels(np.empty((0, 7)), np.empty(0, str), np.empty(0)))
+        (frame,) = levelled([frame], options.sensor)
         boxes, labels = _as_training_labels(ask(frame, "unlabelled", done), trusted, plan)
         unlabelled.append(make_source(replace(frame, weight=3 + float((labels >= 0).sum())), boxes, labels, background))
     return labelled, unlabelled
