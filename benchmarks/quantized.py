@@ -110,4 +110,6 @@ if __name__ == "__main__":
         peers = [name for name in parts if name in PEERS] or installed_peers()
         print_table(("Standard model", "Whole detector, ms", *peers), speed_rows(peers))
     if "accuracy" in parts:
-        print_table(("Model", "Precision", "Car AP", "Car AP over the turns", "IoU with float32", "ms"), accuracy_rows())
+        print_table(
+            ("Model", "Precision", "Car AP", "Car AP over the turns", "IoU with float32", "ms"), accuracy_rows()
+        )

@@ -38,7 +38,16 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[np.ndarray, bool
         block = np.zeros(size + _LINE, np.uint8)
     if _REUSED_FROM <= size <= _REUSED_UP_TO:
         block = np.asarray(_Lease(block))
-    return np.ndarray(shape, dtype, block, -block.ctypes.data % _LINE), zero
+    return _on_a_line(shape, dtype, block), zero
+
+
+def aligned_floats(*shape: int) -> np.ndarray:
+    """Untouched float32 memory for weights or scratch, on a cache line so that no vector straddles two."""
+    return _on_a_line(shape, np.float32, np.empty(4 * math.prod(shape) + _LINE, np.uint8))
+
+
+def _on_a_line(shape: tuple[int, ...], dtype: DTypeLike, block: np.ndarray) -> np.ndarray:
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % _LINE)
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

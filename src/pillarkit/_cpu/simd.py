@@ -5,7 +5,6 @@ Offsets count elements from the start of a C-contiguous array of any rank.
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -14,13 +13,6 @@ from pillarkit._cpu.emit import emit_data, emit_fma, emit_load, emit_maximum, em
 from pillarkit._cpu.vector import Lanes
 
 CACHE_LINE = 16  # float32 values
-
-
-def aligned_empty(size: int) -> np.ndarray:
-    """A float32 array that starts on a cache line, so that no vector straddles two."""
-    block = np.empty(size + CACHE_LINE, np.float32)
-    start = -block.ctypes.data // 4 % CACHE_LINE
-    return block[start : start + size]
 
 
 def _holds_floats(array: Any) -> bool:

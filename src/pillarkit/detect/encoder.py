@@ -6,8 +6,7 @@ import numpy as np
 
 from pillarkit._cloud import MAX_POINTS
 from pillarkit._cpu import encode
-from pillarkit._cpu.blocks import allocate
-from pillarkit._cpu.simd import aligned_empty
+from pillarkit._cpu.blocks import aligned_floats, allocate
 from pillarkit._cpu.threads import run_range
 from pillarkit._cpu.voxelize import Bins, Dropped, bin_points
 from pillarkit._features import DISTANCE, FROM_MEAN, LEADING_NORM, RAW, feature_table
@@ -73,7 +72,7 @@ class PillarEncoder:
 
     def _encode_layers(self, start: int, stop: int, bins: Bins, binned: tuple, out: np.ndarray) -> None:
         shape = (2, bins.counts[start:stop].max(initial=0) + 2, self._weights.shape[2])
-        scratch = aligned_empty(int(np.prod(shape))).reshape(shape)
+        scratch = aligned_floats(*shape)
         encode.encode_layers(start, stop, *binned, self._table, self._weights, self._widths, self._floor, scratch, out)
 
 
@@ -82,7 +81,7 @@ def _whole_blocks(channels: int) -> int:
 
 
 def _aligned_zeros(*shape: int) -> np.ndarray:
-    array = aligned_empty(int(np.prod(shape))).reshape(shape)
+    array = aligned_floats(*shape)
     array.fill(0)
     return array
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pillarkit._cpu.simd import aligned_empty
+from pillarkit._cpu.blocks import aligned_floats
 from pillarkit._cpu.threads import run_range, run_shares
 from pillarkit.engine.graph import read_heads
 from pillarkit.engine.heads import split_heads
@@ -57,7 +57,7 @@ class Workspace:
         self._plan, self._channels, self.threads = plan, channels, threads
         head = plan.steps[-1]
         self.shape = (int(head["height"]), int(head["width"]))
-        self._arena = aligned_empty(plan.rows * GROUP + threads * plan.scratch_size)
+        self._arena = aligned_floats(plan.rows * GROUP + threads * plan.scratch_size)
         self._arena[: len(plan.constants)] = plan.constants
         self._index = plan.background.copy()
         self._spans = np.full((plan.span_count, 2), EMPTY_SPAN, np.int32)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pillarkit._cpu.simd import aligned_empty
+from pillarkit._cpu.blocks import aligned_floats
 from pillarkit.engine.kernels.layout import GROUP, PANEL
 from pillarkit.engine.kernels.schemes import Scheme
 
@@ -58,9 +58,10 @@ class WeightPacker:
 
         def fill(out: np.ndarray) -> None:
             for first in range(0, width, panel):
-                values = matrices[:, :, first : first + panel].reshape(len(matrices), depth, sharing, -1)
-                values = values.swapaxes(2, 3).reshape(len(matrices), -1)
-                target = out[first * count * depth :].view(dtype)[: count * values.shape[1]].reshape(count, -1)
+                shared = matrices[:, :, first : first + panel].reshape(len(matrices), depth, sharing, -1)
+                values = shared.swapaxes(2, 3).reshape(len(matrices), -1)
+                stored: np.ndarray = out[first * count * depth :].view(dtype)
+                target = stored[: count * values.shape[1]].reshape(count, -1)
                 if transform is None:
                     target[:] = values
                 else:
@@ -69,7 +70,7 @@ class WeightPacker:
         return self._reserve(count * depth * width, fill)
 
     def pack(self) -> np.ndarray:
-        weights = aligned_empty(self._size)
+        weights = aligned_floats(self._size)
         while self._fills:
             span, fill = self._fills.pop()
             fill(weights[span])

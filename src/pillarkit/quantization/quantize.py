@@ -38,7 +38,11 @@ class Quantized:
 
 
 def quantize(
-    model: Model | StrPath | None, scans: Iterable[Points], *, float_share: float = FLOAT_SHARE, sensor: Sensor | None = None
+    model: Model | StrPath | None,
+    scans: Iterable[Points],
+    *,
+    float_share: float = FLOAT_SHARE,
+    sensor: Sensor | None = None,
 ) -> Quantized:
     """Quantize a model's network to 8-bit weights and 7-bit activations. The encoder stays in float.
 
@@ -60,7 +64,9 @@ def quantize(
         raise ValueError(f"scans must have points in the model's range {source.description.grid.point_range}, got none")
 
     activity = measure_activity(heads, encoded)
-    work = {layer: _work(layer, activity[layer].cells) for layer in layers if isinstance(layer, Convolution)}
+    work: dict[Layer, float] = {
+        layer: _work(layer, activity[layer].cells) for layer in layers if isinstance(layer, Convolution)
+    }
     for head in heads[1:]:
         work[head] *= min(_TRIAL_CELLS / max(activity[head].cells, 1), 1)  # they run at candidates only
     total = max(sum(work.values()), 1)

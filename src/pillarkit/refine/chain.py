@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx
 
-from pillarkit._cpu.simd import aligned_empty
+from pillarkit._cpu.blocks import aligned_floats
 from pillarkit._cpu.threads import run_range
 from pillarkit.engine.graph import read_graph
 from pillarkit.engine.kernels.layout import ROWS
@@ -67,7 +67,7 @@ class Chain:
         try:
             arena = self._idle.pop()
         except IndexError:
-            arena = aligned_empty(self._size)
+            arena = aligned_floats(self._size)
             arena[: len(self._biases)], arena[len(self._biases) :] = self._biases, 0
         inputs, results = (
             arena[low:high].reshape(shape)[:, self._border :, self._border :] for low, high, shape in self._ends

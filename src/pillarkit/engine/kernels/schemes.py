@@ -72,14 +72,17 @@ def _scheme(taps: Taps, tile: int, least_weights: int = 0, integer: bool = False
             inputs.append(own_input @ np.eye(window)[offsets[0] :: taps.step][: len(own_input)])
             filters.append(own_filter @ np.eye(kernel)[list(weights)])
             outputs.append(np.eye(tile * period)[:, phase::period] @ own_output)
-    matrices = np.vstack(inputs), np.vstack(filters), np.hstack(outputs)
-    return Scheme(taps, *(_in_whole_numbers(*matrices) if integer else matrices), integer, least_weights)
+    scheme = Scheme(taps, np.vstack(inputs), np.vstack(filters), np.hstack(outputs), integer, least_weights)
+    return _in_whole_numbers(scheme) if integer else scheme
 
 
-def _in_whole_numbers(inputs: np.ndarray, filters: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, ...]:
-    filters = np.rint(filters * _DENOMINATOR)
+def _in_whole_numbers(scheme: Scheme) -> Scheme:
+    """Where a filter's row is too large for 16 bits, the output takes over a factor of two."""
+    filters = np.rint(scheme.filter * _DENOMINATOR)
     deferred = np.where(np.abs(filters).sum(axis=1) > _LARGEST_FILTER_SUM, 2, 1)
-    return np.rint(inputs), filters / deferred[:, None], outputs * deferred
+    return scheme._replace(
+        input=np.rint(scheme.input), filter=filters / deferred[:, None], output=scheme.output * deferred
+    )
 
 
 # The first that fits a layer is taken.

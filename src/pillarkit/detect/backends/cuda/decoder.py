@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pillarkit._cpu.decode import LARGEST_LOG_SIZE
 from pillarkit._triton import decode as kernels
 from pillarkit._triton.iou import describe
 from pillarkit._triton.jit import blocks, launch
 from pillarkit._triton.nms import rank_scores, suppress
-from pillarkit._cpu.decode import LARGEST_LOG_SIZE
 from pillarkit.detect.decoder import least_logit
 from pillarkit.model import Description, Selection
 
