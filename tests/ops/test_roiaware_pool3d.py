@@ -246,3 +246,17 @@ def test_bad_input(change, error, message):
 def test_a_gradient_of_the_wrong_shape():
     with pytest.raises(ValueError, match=r"grad must have shape \(6, 2, 2, 2, 5\)"):
         ops.roiaware_pool3d_backward(np.ones((6, 2, 2, 2, 4)), *reference.pooling_inputs(0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64])
+@pytest.mark.parametrize(("channels", "out_size"), [(3, 5), (19, 2), (150, 1)])
+def test_kept_winners_give_the_gradient_of_those_found_again(channels, out_size, dtype):
+    rng = np.random.default_rng(0)
+    rois, points = np.repeat(BOX, 90, axis=0), rng.uniform(-1, 1, (600, 3)).astype(np.float32)
+    features = rng.integers(-3, 3, (600, channels)).astype(dtype)  # with ties
+    features[::7], features[:, 1] = np.nan, -np.inf
+    arguments = rois, points, features, out_size
+    pooled, backward = ops.roiaware_pool3d_vjp(*arguments)
+    grad = rng.normal(size=pooled.shape).astype(dtype)
+    assert_array_equal(pooled, ops.roiaware_pool3d(*arguments))
+    assert_array_equal(backward(grad), ops.roiaware_pool3d_backward(grad, *arguments))

@@ -168,7 +168,8 @@ def _count_crowded(records: np.ndarray) -> int:
 def reduce_and_keep(records: np.ndarray, features: np.ndarray, mode: int, clear: bool, out: np.ndarray) -> np.ndarray:
     """As `reduce_groups` with a `nothing` of 0. Returns a copy of the records, for `spread_gradient`."""
     winners = _count_crowded(records) * features.shape[1] if mode == MAX else 0
-    if not 0 < winners < 2**31 - len(records):
+    # Where the winners far outnumber the points, new memory for them costs more than finding them again.
+    if not 0 < winners < min(2 * len(records), 2**31 - len(records)):
         reduce_groups(records, features, mode, 0.0, clear, out)
         return records.copy()
     noted = np.empty(len(records) + winners + features.shape[1], np.int32)
