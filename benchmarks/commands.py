@@ -96,7 +96,7 @@ def others(folder: Path) -> None:
         "`demo`": ("demo", "--out", out / "demo.png"),
         "`inspect`, one scan": ("inspect", SCANS / "000008.bin"),
         "`import`, a small checkpoint": ("import", checkpoint, "-o", out / "model.onnx"),
-        "`export`, the bundled model": ("export", "-o", out),
+        "`export`, the bundled model": ("export", "--target", "generic", "-o", out),
         "`quantize`, the same on a folder of 48 scans": ("quantize", "--calibrate", SCANS, "-o", out / "model.onnx"),
     }
     rows = (

@@ -43,7 +43,10 @@ def python(*arguments: object, **variables: object) -> bytes:
     """The output of a new interpreter, with these environment variables added."""
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=environment, check=True, capture_output=True).stdout
+    done = subprocess.run(command, env=environment, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr.decode()}")
+    return done.stdout
 
 
 def versus(ours: float, theirs: float) -> str:
