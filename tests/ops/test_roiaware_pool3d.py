@@ -259,4 +259,4 @@ def test_kept_winners_give_the_gradient_of_those_found_again(channels, out_size,
     pooled, backward = ops.roiaware_pool3d_vjp(*arguments)
     grad = rng.normal(size=pooled.shape).astype(dtype)
     assert_array_equal(pooled, ops.roiaware_pool3d(*arguments))
-    assert_array_equal(backward(grad), ops.roiaware_pool3d_backward(grad, *arguments))
+    assert_array_equal(backward(grad), ops.roiaware_pool3d_backward(grad, rois, points, features))
