@@ -29,7 +29,6 @@ def quantize(
     pillarkit quantize model.onnx --calibrate scans/ -o model-int8.onnx
     """
     from pillarkit import Detector, quantization
-    from pillarkit._cpu.target import DOT
     from pillarkit.export.agreement import compare_boxes
     from pillarkit.export.calibration import load_scans
 
@@ -49,6 +48,4 @@ def quantize(
     )
     print(compare_boxes(before, after))
     print(f"A scan takes {integer_ms:.1f} ms here, against {float_ms:.1f} ms in float32.")
-    if DOT not in ("vnni", "sdot"):
-        print_note("This CPU has no dot-product instructions, so int8 gains less on it.")
     print_note(f"Wrote {out}")
