@@ -7,16 +7,16 @@ import numpy as np
 AXES = ("x", "y", "z")
 RAW, FROM_MEAN, FROM_CENTER, DISTANCE, LEADING_NORM = range(5)
 
-_MEANS = ("x-mean", "y-mean", "z-mean")
-_CENTERS = ("x-center", "y-center", "z-center")
+MEANS = ("x-mean", "y-mean", "z-mean")
+CENTERS = ("x-center", "y-center", "z-center")
 _REST = "..."  # every column after x, y, z
 
 LAYOUTS = {
-    "paper": (*AXES, _REST, *_MEANS, *_CENTERS[:2]),
-    "openpcdet": (*AXES, _REST, *_MEANS, *_CENTERS),
-    "mmdet3d": (*_CENTERS, _REST, *_MEANS, *_CENTERS),
-    "mmdet3d-0.x": (*_CENTERS[:2], "z", _REST, *_MEANS, *_CENTERS[:2]),
-    "zhulf": (*_CENTERS[:2], "z", _REST, *_MEANS, *_CENTERS[:2]),
+    "paper": (*AXES, _REST, *MEANS, *CENTERS[:2]),
+    "openpcdet": (*AXES, _REST, *MEANS, *CENTERS),
+    "mmdet3d": (*CENTERS, _REST, *MEANS, *CENTERS),
+    "mmdet3d-0.x": (*CENTERS[:2], "z", _REST, *MEANS, *CENTERS[:2]),
+    "zhulf": (*CENTERS[:2], "z", _REST, *MEANS, *CENTERS[:2]),
 }
 
 
@@ -37,8 +37,8 @@ def expand_layout(layout: str | Sequence[str], fields: Sequence[str]) -> tuple[s
 def feature_table(features: Sequence[str], fields: Sequence[str]) -> np.ndarray:
     """int32 ``[channels, 2]``: the kind of each feature, and the point column that it reads."""
     known = {name: (RAW, column) for column, name in enumerate(fields)}
-    known |= {name: (FROM_MEAN, axis) for axis, name in enumerate(_MEANS)}
-    known |= {name: (FROM_CENTER, axis) for axis, name in enumerate(_CENTERS)}
+    known |= {name: (FROM_MEAN, axis) for axis, name in enumerate(MEANS)}
+    known |= {name: (FROM_CENTER, axis) for axis, name in enumerate(CENTERS)}
     known |= {"distance": (DISTANCE, 0), "leading-norm": (LEADING_NORM, 0)}
     if not features or any(name not in known for name in features):
         raise ValueError(f"features must be among {', '.join(known)}, got {list(features)}")

@@ -11,7 +11,7 @@ from pillarkit._cloud import Points
 from pillarkit.bench.peers import PEERS
 from pillarkit.detect import Detections, Detector
 from pillarkit.detect.backends.heads import DenseHeads
-from pillarkit.detect.decoder import Decoder
+from pillarkit.detect.decoder import Decoder, reported
 from pillarkit.detect.fitting import fit_scan
 
 _TOLERANCE = 3e-3
@@ -40,8 +40,8 @@ def measure(detector: Detector, scans: Sequence[Points], peers: Sequence[str], r
         runs = {name: PEERS[name](detector.model, canvas, detector.threads) for name in peers}
     decoder = Decoder(description)
     for name, run in runs.items():
-        boxes = decoder.suppress(decoder.candidates(DenseHeads(run(), description))).boxes
-        same_boxes[name] = _share_matched(found, first.own_boxes(boxes))
+        boxes = decoder.suppress(decoder.candidates(DenseHeads(run(), description)))
+        same_boxes[name] = _share_matched(found, first.own_boxes(reported(boxes, first, description).boxes))
 
     ours, theirs = [], {name: list[float]() for name in runs}
     for _ in range(rounds):

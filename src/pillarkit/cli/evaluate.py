@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from pillarkit.cli.console import print_note
+from pillarkit.cli.options import parse_names
 
 _RULES_PANEL = "Rules"
 
@@ -65,7 +66,7 @@ def evaluate(
 
     if plot is not None and plot.suffix.lower() != ".png":
         raise ValueError(f"--plot must name a .png file, got {plot}")
-    names = None if classes is None else _split(classes)
+    names = parse_names(classes)
     report = evaluation.evaluate(
         label_dir, detection_dir, ids=ids, classes=names, iou=_parse_limits(iou), mode=mode.value
     )
@@ -79,14 +80,10 @@ def evaluate(
         print_note(f"Drew {plot}")
 
 
-def _split(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
-
-
 def _parse_limits(text: str | None) -> float | dict[str, float] | None:
     try:
         if text is None or "=" not in text:
             return None if text is None else float(text)
-        return {name.strip(): float(limit) for name, limit in (part.rsplit("=", 1) for part in _split(text))}
+        return {name.strip(): float(limit) for name, limit in (part.rsplit("=", 1) for part in parse_names(text) or ())}
     except ValueError:
         raise ValueError(f"--iou must be a number like 0.5, or pairs like Car=0.7,Cone=0.3, got {text!r}") from None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pillarkit.cli.console import print_note, printable
+from pillarkit.cli.options import parse_names
 
 if TYPE_CHECKING:
     from pillarkit import Model
@@ -63,8 +64,8 @@ def import_(
         config,
         encoder=encoder,
         framework=framework,
-        classes=_names(classes),
-        point_fields=_names(point_fields),
+        classes=parse_names(classes),
+        point_fields=parse_names(point_fields),
         sensor=TrainedSensor() if no_sensor else None,
     )
     stated = {"ground_z": ground_z, "intensity_max": intensity_max}
@@ -80,10 +81,6 @@ def import_(
     for name, text in _summary(model).items():
         print(f"  {name:<9}{printable(text)}")
     print_note(f"Wrote {out}. Try it: pillarkit detect SCAN --model {out}")
-
-
-def _names(text: str | None) -> list[str] | None:
-    return None if text is None else [name.strip() for name in text.split(",")]
 
 
 def _summary(model: "Model") -> dict[str, str]:

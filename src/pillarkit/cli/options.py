@@ -51,6 +51,11 @@ def parse_backend_options(pairs: list[str] | None) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs or ())
 
 
+def parse_names(text: str | None) -> list[str] | None:
+    """Commas part them. A name may have spaces inside."""
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+
+
 def parse_numbers(option: str, text: str | None, count: int | None = None) -> list[float] | None:
     if text is None:
         return None

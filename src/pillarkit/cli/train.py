@@ -8,6 +8,7 @@ import typer
 
 from pillarkit.cli import options
 from pillarkit.cli.console import print_note
+from pillarkit.cli.options import parse_names
 from pillarkit.cli.sensor_options import MountOptions, with_sensor_options
 
 _MODEL, _DATA, _LENGTH, _MACHINE = "Model", "Data", "Length", "Machine"
@@ -85,14 +86,14 @@ def train(
     chosen = training.Options(
         preset=preset,
         start_from=BUNDLED_MODEL if start_from == "bundled" else start_from,
-        classes=_names(classes),
+        classes=parse_names(classes),
         point_range=options.parse_numbers("--range", point_range),
         refine=refine,
         val=val,
         sensor=given.sensor,
         drives=drives,
         teacher=teacher,
-        teacher_classes=_names(teacher_classes),
+        teacher_classes=parse_names(teacher_classes),
         unlabelled=unlabelled,
         simulate=simulate,
         steps=steps,
@@ -111,7 +112,3 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         path = out / training.MODEL_NAME
         print_note(f"Wrote {path}. To use it: pillarkit detect SCAN --model {path}")
-
-
-def _names(text: str | None) -> list[str] | None:
-    return None if text is None else text.replace(",", " ").split()

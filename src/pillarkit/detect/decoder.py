@@ -7,6 +7,7 @@ import numpy as np
 
 from pillarkit._cpu.decode import decode
 from pillarkit.detect.backends.protocol import Heads
+from pillarkit.detect.fitting import FittedScan
 from pillarkit.model import Description
 from pillarkit.ops import nms
 
@@ -66,8 +67,10 @@ class Decoder:
         )
 
 
-def away_from_sensor(found: Boxes) -> Boxes:
-    """Without the boxes whose footprint holds x = y = 0: a sensor that sees its own roof finds a car there."""
+def reported(found: Boxes, scan: FittedScan, description: Description) -> Boxes:
+    """If the model asks for it, without the boxes that the sensor stands on: one that sees its roof finds a car."""
+    if not description.selection.skip_own_vehicle or scan.position_guessed:
+        return found
     x, y, _, length, width, _, yaw = found.boxes.T
     cos, sin = np.cos(yaw), np.sin(yaw)
     return _take(found, (np.abs(x * cos + y * sin) > length / 2) | (np.abs(y * cos - x * sin) > width / 2))

@@ -18,7 +18,7 @@ from pillarkit._files import StrPath
 from pillarkit._sensor import Sensor
 from pillarkit.detect.backends import open_backend, open_cuda
 from pillarkit.detect.backends.protocol import Runtime
-from pillarkit.detect.decoder import Boxes, Decoder, away_from_sensor
+from pillarkit.detect.decoder import Boxes, Decoder, reported
 from pillarkit.detect.encoder import PillarEncoder, Pillars
 from pillarkit.detect.fitting import FittedScan, fit_scan
 from pillarkit.detect.refiner import Refiner
@@ -221,8 +221,7 @@ class Detector:
         self, scan: FittedScan, found: Boxes, pillars: int, dropped: Dropped, timings: dict[str, float]
     ) -> Detections:
         # A guessed position may lie inside any car.
-        skip = self.model.description.selection.skip_own_vehicle and not scan.position_guessed
-        boxes, scores, labels = away_from_sensor(found) if skip else found
+        boxes, scores, labels = reported(found, scan, self.model.description)
         return Detections(
             boxes=scan.own_boxes(boxes),
             scores=scores,

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from pydantic import FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from pillarkit._features import AXES
+from pillarkit._features import AXES, CENTERS, MEANS
 from pillarkit.importers.config import Config, Range, Triple
 from pillarkit.importers.python_config import parse_python
 from pillarkit.importers.setting import (
-    CENTERS,
-    MEANS,
     Setting,
     anchors_by_range,
     numbered_fields,
@@ -191,7 +189,7 @@ def _grid(model: Config, prefix: str, range_filter: Config | None) -> PillarGrid
 
     scatter = model.section(f"{prefix}middle_encoder")
     scatter.expect("type", "PointPillarsScatter", required=True)
-    if (shape := scatter.get("output_shape", tuple[int, int])) != (expected := grid.cells().shape[1::-1]):
+    if (shape := scatter.get("output_shape", tuple[int, int])) != (expected := grid.canvas_shape):
         scatter.fail("output_shape", f"must be the grid's {list(expected)}, got {list(shape)}")
     return grid
 

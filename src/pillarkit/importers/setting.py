@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from pillarkit._features import AXES
+from pillarkit._features import AXES, CENTERS
 from pillarkit.importers.config import Config
 from pillarkit.model import Anchor, Encoder, EncoderLayer, Head, Model, PillarGrid, Selection, TrainedSensor
 from pillarkit.model.graphs import GraphEditor
 from pillarkit.model.presets import openpcdet_kitti
 
-MEANS = ("x-mean", "y-mean", "z-mean")
-CENTERS = ("x-center", "y-center", "z-center")
 _KITTI_BOTTOMS = (-1.78, -0.6)
 
 
@@ -42,8 +40,7 @@ class Setting:
 
     @property
     def output_channels(self) -> dict[str, int]:
-        widths = (len(self.head.anchors) * count for count in (len(self.classes), 7, 2))
-        return dict(zip(self.head.outputs, widths, strict=False))
+        return self.head.output_channels(len(self.classes))
 
     def assemble(
         self, network: onnx.ModelProto, layers: Sequence[EncoderLayer], padding_floor: Sequence[float] | None = None

@@ -167,6 +167,10 @@ class Head(_Part):
         names = (self.class_output, self.box_output, self.direction_output)
         return tuple(name for name in names if name is not None)
 
+    def output_channels(self, classes: int) -> dict[str, int]:
+        per_anchor = (classes, 7, 2)
+        return {name: len(self.anchors) * count for name, count in zip(self.outputs, per_anchor, strict=False)}
+
     def anchor_boxes(self) -> np.ndarray:
         """``[anchors, 7]``, at x = y = 0."""
         return np.array([(0, 0, anchor.z, *anchor.size, anchor.yaw) for anchor in self.anchors])
@@ -259,7 +263,4 @@ class Description(_Part):
     @property
     def output_channels(self) -> dict[str, int]:
         """The channels of the class, box and direction outputs, by name and in that order."""
-        per_anchor = (len(self.classes), 7, 2)
-        return {
-            name: len(self.head.anchors) * count for name, count in zip(self.head.outputs, per_anchor, strict=False)
-        }
+        return self.head.output_channels(len(self.classes))
