@@ -33,7 +33,7 @@ test-arm: build/arm/python .venv/test.installed
 	build/arm/python -m pytest $(ARM_TESTS)
 
 # `make bench SECTIONS="reading nms"` measures only those.
-bench: .venv/peers.installed
+bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.report $(SECTIONS)
 
 bench-accuracy: .venv/bench.installed
@@ -51,10 +51,6 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	touch $@
-
-.venv/peers.installed: .venv/bench.installed
-	$(BIN)/python -m pip install --quiet --editable ".[las,ros]" matplotlib shapely
 	touch $@
 
 build/arm/python: pyproject.toml tools/arm-setup.sh | $(BIN)/python
