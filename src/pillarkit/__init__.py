@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pillarkit.io import read as read
     from pillarkit.model import Model as Model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that reading a file or printing help does not wait for Numba and ONNX.
 _HOMES = {
