@@ -18,8 +18,10 @@ def check_without_running(line):
     match words(line):
         case ["pillarkit", name, *arguments] | ["torchrun", _, _, "-m", "pillarkit", name, *arguments]:
             COMMANDS[name].make_context(name, arguments)
-        case ["make", *targets]:
-            assert set(targets) <= set(re.findall(r"^([\w-]+):", text_of(ROOT / "Makefile"), re.MULTILINE)), line
+        case ["make", *arguments]:
+            makefile = text_of(ROOT / "Makefile")
+            for name, is_variable, _ in (argument.partition("=") for argument in arguments):
+                assert (f"$({name})" if is_variable else f"\n{name}:") in makefile, line
         case ["python", "-m", module, *_]:
             assert importlib.util.find_spec(module), line
         case ["pip", "install", project] if re.match(r"\.|pillarkit", project):
