@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pillarkit._cpu.blocks import aligned_floats
+from pillarkit.engine.kernels.filters import transform_filters
 from pillarkit.engine.kernels.layout import GROUP, PANEL
 from pillarkit.engine.kernels.schemes import Scheme
 
@@ -46,8 +47,7 @@ class WeightPacker:
     def add_tiled(self, weights: tuple[np.ndarray, ...], scheme: Scheme) -> int:
         """A convolution's weights, transformed: for each panel, one ``[inputs, PANEL]`` for each product."""
         kernels = np.concatenate([pad_channels(weight, 2) for weight in weights], axis=2)
-        # In float64, since the last digits of a BLAS product depend on its thread count.
-        transform = np.kron(scheme.filter, scheme.filter)
+        transform = np.kron(scheme.filter, scheme.filter).astype(np.float32)
         matrices = kernels.reshape(-1, *kernels.shape[2:])
         return self._add_panels(matrices, np.int16 if scheme.integer else np.float32, PANEL, transform)
 
@@ -62,10 +62,10 @@ class WeightPacker:
                 values = shared.swapaxes(2, 3).reshape(len(matrices), -1)
                 stored: np.ndarray = out[first * count * depth :].view(dtype)
                 target = stored[: count * values.shape[1]].reshape(count, -1)
-                if transform is None:
-                    target[:] = values
-                else:
-                    np.matmul(transform, values, out=target, casting="unsafe")
+                if transform is not None:
+                    taps, values = np.array(values, np.float32, order="C"), np.empty(target.shape, np.float32)
+                    transform_filters(transform, taps, values)
+                target[:] = values
 
         return self._reserve(count * depth * width, fill)
 
