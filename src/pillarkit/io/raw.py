@@ -37,7 +37,7 @@ def read_raw(file: BoundedFile, columns: int | None) -> Cloud:
 def _as_known_dataset(values: np.ndarray) -> Cloud | None:
     """A glance at a few rows settles most files: cut wrongly, coordinates would turn up in the columns after z."""
     for columns in (4, 5, 6):
-        if len(values) % columns or len(values) < _WINDOW:
+        if len(values) % columns or len(values) < 10 * _GLANCE * columns:
             continue
         points = values.reshape(-1, columns)
         # The step shares no factor with any count of columns, so that wrongly cut rows start at every column in turn.

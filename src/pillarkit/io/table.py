@@ -58,7 +58,8 @@ def read_table(file: BoundedFile) -> Cloud:
         head = _read_lines(text, _HEAD_CHARACTERS)
         table = _find_table(head)
         # NumPy is quickest on a whole file, which it can take if every line is a row of plain numbers.
-        rows = table.load(Path(file.name).absolute(), skiprows=table.first_line, encoding=text.encoding)
+        whole = head if file.size < _HEAD_CHARACTERS else Path(file.name).absolute()
+        rows = table.load(whole, skiprows=table.first_line, encoding=text.encoding)
         if rows is None:
             rows = np.concatenate(list(_parse_blocks(table, head, text)))
     if table.count not in (None, len(rows)):
