@@ -112,6 +112,10 @@ class Sensor:
                 level[:, axis] = sum(points[:, source] * weight for source, weight in enumerate(weights) if weight)
         return level
 
+    def level_position(self, position: np.ndarray) -> np.ndarray:
+        """One ``[3]`` position in the frame of `level_points`, in float64."""
+        return self.rotation @ position * METRES[self.units]
+
     def level_boxes(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes ``[K, 7]`` in the frame of `level_points`."""
         return _turn_boxes(boxes, self.rotation, self._heading_turn, METRES[self.units])
@@ -123,6 +127,14 @@ class Sensor:
     @property
     def _heading_turn(self) -> np.ndarray:
         return (self.rotation if self.tilt is None else self.rotation @ self.tilt)[:2, :2]
+
+
+def check_position(position: ArrayLike) -> np.ndarray:
+    """The argument `origin`: where the sensor was."""
+    position = as_array("origin", position, np.float64, (3,))
+    if not np.isfinite(position).all():
+        raise ValueError(f"origin must be finite, got {position.tolist()}")
+    return position
 
 
 def _rotation(axis: int, angle: float) -> np.ndarray:

@@ -185,7 +185,7 @@ class Task:
 
             extent = None
             if self.sequence and (self.origin or not result.cloud.origin.any()):
-                position = detector.sensor.level_boxes(np.array([[*(self.origin or (0, 0, 0)), 0.0, 0, 0, 0]]))[0, :2]
+                position = detector.sensor.level_position(np.array(self.origin or (0, 0, 0)))[:2]
                 extent = np.reshape(detector.model.description.grid.point_range, (2, 3))[:, :2] + position
                 extent = extent.ravel()
             picture = draw_birds_eye(result.cloud, found, extent=extent, labels=result.labels, sensor=detector.sensor)

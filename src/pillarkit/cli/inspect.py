@@ -43,11 +43,9 @@ def inspect(
     scans = list(_read_samples(source, index, given.topic, given.columns, quiet=as_json))
 
     from pillarkit.detect.inspection import inspect_scan
-    from pillarkit.model import BUNDLED_MODEL, Model
+    from pillarkit.model.file import as_model
 
-    loaded = Model.load(model or BUNDLED_MODEL)
-    if limits := options.parse_numbers("--range", point_range):
-        loaded = loaded.with_range(limits)
+    loaded = as_model(model, options.parse_numbers("--range", point_range) or None)
     for chosen, cloud in scans:
         facts = inspect_scan(cloud, loaded.description, sensor, given.position)
         if as_json:

@@ -64,14 +64,13 @@ class SensorOptions(MountOptions):
         import numpy as np
 
         from pillarkit._cloud import as_cloud
+        from pillarkit._sensor import check_position
         from pillarkit.io import frames
 
-        position = self.position
-        if position is not None and not np.isfinite(position).all():
-            raise ValueError(f"origin must be finite, got {position}")
+        position = None if self.position is None else check_position(self.position)
         for cloud in frames(sources, columns=self.columns, topic=self.topic):
             if position is not None:
-                cloud = dataclasses.replace(as_cloud(cloud, np.array(position)), origin=np.zeros(3))
+                cloud = dataclasses.replace(as_cloud(cloud, position), origin=np.zeros(3))
             yield cloud
 
 

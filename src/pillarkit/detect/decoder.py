@@ -69,7 +69,7 @@ class Decoder:
 
 def reported(found: Boxes, scan: FittedScan, description: Description) -> Boxes:
     """If the model asks for it, without the boxes that the sensor stands on: one that sees its roof finds a car."""
-    if not description.selection.skip_own_vehicle or scan.position_guessed:
+    if not description.selection.skip_own_vehicle or scan.position_guessed:  # a guess may lie inside any car
         return found
     x, y, _, length, width, _, yaw = found.boxes.T
     cos, sin = np.cos(yaw), np.sin(yaw)

@@ -24,7 +24,8 @@ from pillarkit.detect.fitting import FittedScan, fit_scan
 from pillarkit.detect.refiner import Refiner
 from pillarkit.detect.stream import Steps, finish, stream
 from pillarkit.detections import Detections
-from pillarkit.model import BUNDLED_MODEL, Model
+from pillarkit.model import Model
+from pillarkit.model.file import as_model
 
 _STAGES = ("encode", "network", "decode", "nms")
 _GPU_BATCH = 8
@@ -85,10 +86,7 @@ class Detector:
         if max_boxes is not None:
             selection["max_boxes"] = check_int("max_boxes", max_boxes, 1)
 
-        if not isinstance(model, Model):
-            model = Model.load(BUNDLED_MODEL if model is None else model)
-        if point_range is not None:
-            model = model.with_range(point_range)
+        model = as_model(model, point_range)
         description = model.description
         if selection:
             description = description.replace(selection=description.selection.replace(**selection))
@@ -220,7 +218,6 @@ class Detector:
     def _report(
         self, scan: FittedScan, found: Boxes, pillars: int, dropped: Dropped, timings: dict[str, float]
     ) -> Detections:
-        # A guessed position may lie inside any car.
         boxes, scores, labels = reported(found, scan, self.model.description)
         return Detections(
             boxes=scan.own_boxes(boxes),

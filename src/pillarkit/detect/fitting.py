@@ -6,12 +6,12 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pillarkit._checks import as_array, read_only
+from pillarkit._checks import read_only
 from pillarkit._cloud import Cloud, Points, as_cloud
 from pillarkit._cpu import ground
 from pillarkit._cpu.voxelize import Dropped
 from pillarkit._grid import FAR
-from pillarkit._sensor import METRES, Sensor
+from pillarkit._sensor import METRES, Sensor, check_position
 from pillarkit.detect.intensity import model_columns, scale_intensity
 from pillarkit.model import Description
 
@@ -105,11 +105,7 @@ def centre_cloud(
     points: Points, description: Description, sensor: Sensor, position: ArrayLike | None
 ) -> tuple[Cloud, bool]:
     """The cloud relative to the sensor, and whether the sensor's position is a guess."""
-    if position is not None:
-        position = as_array("origin", position, np.float64, (3,))
-        if not np.isfinite(position).all():
-            raise ValueError(f"origin must be finite, got {position.tolist()}")
-    cloud = as_cloud(points, position)
+    cloud = as_cloud(points, None if position is None else check_position(position))
     if position is not None or not cloud.origin.any():
         return cloud, False
     if sensor.units != "m" and np.abs(cloud.origin).max() * METRES[sensor.units] <= FAR:  # large, but not far

@@ -81,7 +81,7 @@ def inspect_scan(
     advice += fitted.notes
     if sensor.height is not None and ground is not None and not on_map and abs(sensor.height + ground) > 0.3:
         advice.append(f"The height is given as {sensor.height:g} m, but the ground is {-ground:.2f} m down; check it.")
-    seen = level[:, :3] - sensor.rotation @ (fitted.origin - cloud.origin) * METRES[sensor.units]
+    seen = level[:, :3] - sensor.level_position(fitted.origin - cloud.origin)
     in_range, range_advice = _check_range(seen, description, on_map)
 
     elevations = np.degrees(np.arctan2(valid[:, 2], np.hypot(valid[:, 0], valid[:, 1])))

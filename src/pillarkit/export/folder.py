@@ -29,7 +29,8 @@ from pillarkit.export.targets import (
     Job,
     check_chip,
 )
-from pillarkit.model import BUNDLED_MODEL, Model
+from pillarkit.model import Model
+from pillarkit.model.file import as_model
 from pillarkit.simulate import simulate_scan
 
 REPORT_FILE = "README.txt"
@@ -100,8 +101,7 @@ def export_model(
     int8 = int8 or (profile.only_int8 and calibrate is not None)
     import_extra("onnxruntime", "onnxruntime", "exporting")
     _check_folder(folder, model)
-    source = model if isinstance(model, Model) else Model.load(BUNDLED_MODEL if model is None else model)
-    source = source if point_range is None else source.with_range(point_range)
+    source = as_model(model, point_range)
     if source.is_quantized:
         raise ValueError("this model is quantized already; export the float model that it was made from")
     if encoder_pillars is not None:

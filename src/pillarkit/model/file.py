@@ -161,3 +161,10 @@ def _read_description(network: onnx.ModelProto, verify: bool) -> Description:
                     "load it with Model.load(path, verify=False) and save it again)"
                 )
     return Description.model_validate_json(metadata[_DESCRIPTION_KEY])
+
+
+def as_model(model: Model | StrPath | None, point_range: ArrayLike | None = None) -> Model:
+    """A model, its file, or None for the bundled one; over `point_range` if that is given."""
+    if not isinstance(model, Model):
+        model = Model.load(BUNDLED_MODEL if model is None else model)
+    return model if point_range is None else model.with_range(point_range)

@@ -54,11 +54,11 @@ def quantize(
     float_share = check_fraction("float_share", float_share)
     detector = Detector(model, backend="cpu", sensor=sensor)
     source = detector.model
+    if source.is_quantized:
+        raise ValueError("model must be in float32, got one that is quantized already")
     # Copies, since a head's convolution may also be read by another layer or head.
     heads = tuple(replace(last_convolution(parts)) for parts in read_heads(source))
     layers = in_order(heads)
-    if any(layer.quantum for layer in layers):
-        raise ValueError("model must be in float32, got one that is quantized already")
     encoded = [pillars for pillars in map(detector.encode, scans) if len(pillars.coords)]
     if not encoded:
         raise ValueError(f"scans must have points in the model's range {source.description.grid.point_range}, got none")

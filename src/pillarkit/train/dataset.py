@@ -10,7 +10,7 @@ import numpy as np
 
 from pillarkit._cloud import Cloud, as_cloud
 from pillarkit._grid import FAR
-from pillarkit._sensor import METRES, Sensor
+from pillarkit._sensor import Sensor
 from pillarkit.io import scans
 from pillarkit.io._text import read_lines, read_text
 from pillarkit.io.calibration import Calibration, ImageSize, read_image_size
@@ -38,7 +38,7 @@ class Frame:
     def read(self) -> Cloud:
         cloud = scans.read_file(self.scan)
         if self.mount is not None:
-            origin = self.mount.rotation @ cloud.origin * METRES[self.mount.units]
+            origin = self.mount.level_position(cloud.origin)
             cloud = replace(cloud, points=self.mount.level_points(cloud.points), origin=origin)
             return cloud if np.abs(origin).max() > FAR else as_cloud(cloud, np.zeros(3))
         if self.camera is None:

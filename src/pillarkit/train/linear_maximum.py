@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import intrinsic
 from torch import Tensor
 
 from pillarkit._cpu.jit import inline, kernel
+from pillarkit._cpu.lanes import where
 from pillarkit._cpu.simd import fma, load, maximum, splat, store
 
 LANES = 16  # the channels must be a multiple of this
@@ -31,16 +31,6 @@ class LinearMaximum(torch.autograd.Function):
             features, pillars, weight, best, gradient.clone(memory_format=torch.contiguous_format).numpy(), result
         )
         return torch.from_numpy(result).T, None, None, None
-
-
-@intrinsic
-def _where_reached(typing: Any, values: Any, limits: Any, amounts: Any) -> Any:
-    """``where(values >= limits, amounts, 0)``, lane by lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">=", args[0], args[1]), args[2], args[2].type(None))
-
-    return values(values, values, values), emit
 
 
 @inline
@@ -75,7 +65,7 @@ def _weight_gradient(
         for channel in range(0, channels, LANES):
             at = pillars[point] * channels + channel
             left = load(gradient, at, LANES)
-            share = _where_reached(_products(features, point, weight, channel), load(best, at, LANES), left)
+            share = where(_products(features, point, weight, channel) >= load(best, at, LANES), left, 0)
             store(gradient, at, left - share)
             for term in range(len(weight)):
                 row = term * channels + channel

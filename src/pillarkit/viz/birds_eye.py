@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from pillarkit._checks import as_array, check_int
 from pillarkit._cloud import Cloud, Points, as_cloud
 from pillarkit._files import StrPath, write_atomically
-from pillarkit._sensor import METRES, Sensor
+from pillarkit._sensor import Sensor
 from pillarkit.detections import Detections
 from pillarkit.io.labels import LidarLabels
 from pillarkit.ops import box_corners
@@ -72,7 +72,7 @@ def draw_birds_eye(
     size = check_int("size", size, 200, 8000)
     cloud, sensor = as_cloud(points), sensor or Sensor()
     xyz, boxes, label_boxes = level_scene(cloud, found, labels, sensor)
-    origin = sensor.rotation @ cloud.origin * METRES[sensor.units]
+    origin = sensor.level_position(cloud.origin)
     corners = box_corners(boxes)[:, :4, :2]
     if extent is None:
         limits = _interesting_extent(

@@ -34,6 +34,7 @@ INPUT, START, RESULT = range(3)
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(64)
+_PANEL_INDICES = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4))  # shifts and sizes
 _WIDTHS = range(math.gcd(PANEL, GROUP), PANEL + 1, GROUP)  # the last panel may be narrow
 
 
@@ -129,36 +130,39 @@ def multiply_bytes(
 @intrinsic
 def _float_groups(typing: Any, arena: Any, table: Any, weights: Any, shifts: Any, sizes: Any, floor: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        bases, entries, packed_weights = _emit_arrays(context, builder, signature, args)
-        groups, offset, depth, width = cgutils.unpack_tuple(builder, args[4])
-        panel, floors = builder.gep(packed_weights, [offset]), emit_splat(builder, args[5], LANES)
-        for block, group in _emit_blocks(builder, _FLOATS, width, groups):
-            rows = block.table_rows(entries, group, _INDEX(3))
-            starts = block.addresses(bases[START], rows, _INDEX(START))
-            block.start(lambda row, column, starts=starts: emit_load(builder, starts[row], column, LANES))
-            ahead = block.next_weights(panel, depth, group)
-            block.accumulate(emit_fma, block.addresses(bases[INPUT], rows, _INDEX(INPUT)), panel, depth, ahead)
-            for result, column, total in block.totals(block.addresses(bases[RESULT], rows, _INDEX(RESULT))):
-                emit_store(builder, result, _INDEX(column), emit_maximum(builder, floors, total))
+        floors = emit_splat(builder, args[5], LANES)
+        for result, column, total in _emit_panel(context, builder, signature, args, _FLOATS, emit_fma):
+            emit_store(builder, result, _INDEX(column), emit_maximum(builder, floors, total))
 
-    indices = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4))
-    return types.void(arena, table, weights, *indices, types.float32), emit
+    return types.void(arena, table, weights, *_PANEL_INDICES, types.float32), emit
 
 
 @intrinsic
 def _pair_groups(typing: Any, arena: Any, table: Any, weights: Any, shifts: Any, sizes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        bases, entries, packed_weights = _emit_arrays(context, builder, signature, args)
-        groups, offset, depth, width = cgutils.unpack_tuple(builder, args[4])
-        panel = builder.gep(packed_weights, [offset])
-        for block, group in _emit_blocks(builder, SUMS, width, groups):
-            rows, ahead = block.table_rows(entries, group, _INDEX(3)), block.next_weights(panel, depth, group)
-            block.start(lambda row, column: SUMS(None))
-            block.accumulate(emit_pair_dot, block.addresses(bases[INPUT], rows, _INDEX(INPUT)), panel, depth, ahead)
-            for result, column, total in block.totals(block.addresses(bases[RESULT], rows, _INDEX(RESULT))):
-                emit_store(builder, result, _INDEX(column), total)
+        for result, column, total in _emit_panel(context, builder, signature, args, SUMS, emit_pair_dot):
+            emit_store(builder, result, _INDEX(column), total)
 
-    return types.void(arena, table, weights, types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4)), emit
+    return types.void(arena, table, weights, *_PANEL_INDICES), emit
+
+
+def _emit_panel(
+    context: Any, builder: Any, signature: Any, args: Any, sum_type: Any, step: Callable[..., Any]
+) -> Iterator[tuple[Any, int, Any]]:
+    """One panel's product, up to its sums, which the caller stores. Integer sums start from zero."""
+    bases, entries, packed_weights = _emit_arrays(context, builder, signature, args)
+    groups, offset, depth, width = cgutils.unpack_tuple(builder, args[4])
+    panel = builder.gep(packed_weights, [offset])
+    for block, group in _emit_blocks(builder, sum_type, width, groups):
+        rows = block.table_rows(entries, group, _INDEX(3))
+        if sum_type == SUMS:
+            block.start(lambda row, column: SUMS(None))
+        else:
+            starts = block.addresses(bases[START], rows, _INDEX(START))
+            block.start(lambda row, column, starts=starts: emit_load(builder, starts[row], column, LANES))
+        ahead = block.next_weights(panel, depth, group)
+        block.accumulate(step, block.addresses(bases[INPUT], rows, _INDEX(INPUT)), panel, depth, ahead)
+        yield from block.totals(block.addresses(bases[RESULT], rows, _INDEX(RESULT)))
 
 
 @intrinsic
