@@ -71,10 +71,10 @@ def _with_rounded_weights(model: Model) -> onnx.ModelProto:
     constants = empty_values(model, list(dict.fromkeys(node.input[0] for node in nodes)))
     for node in nodes:
         weight, bias = editor.weights(node)
-        period = attributes(node).get("strides", [1])[0] if node.op_type == "ConvTranspose" else 1
+        periods = attributes(node).get("strides", [1, 1]) if node.op_type == "ConvTranspose" else [1, 1]
         weight = weight.transpose(2, 3, 1, 0)
-        rounded = np.multiply(*round_weights(weight, period))
-        shift = background_response(constants[node.input[0]], rounded - weight, period)
+        rounded = np.multiply(*round_weights(weight, periods))
+        shift = background_response(constants[node.input[0]], rounded - weight, periods)
         editor.set_weights(node, rounded.transpose(3, 2, 0, 1), bias - shift)
     return editor.finish()
 

@@ -4,6 +4,9 @@ Most of a map is background, where each channel holds one constant. An error in 
 up in the next layer where others cancel. So steps make the constant a whole number, and biases take up what is left.
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 LARGEST_WEIGHT = 127
@@ -18,24 +21,24 @@ def channel_steps(peaks: np.ndarray, background: np.ndarray, top: int, headroom:
     return np.where(codes * headroom >= 1, background / np.maximum(np.floor(codes), 1), steps)
 
 
-def round_weights(weight: np.ndarray, period: int) -> tuple[np.ndarray, np.ndarray]:
+def round_weights(weight: np.ndarray, periods: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """``[rows, columns, inputs, outputs]`` as whole numbers, and a scale for each output.
 
-    Neighbouring cells are alike, so the taps that meet in one output cell keep their sum. `period` is the stride of a
-    transposed convolution, and otherwise 1.
+    Neighbouring cells are alike, so the taps that meet in one output cell keep their sum. `periods` are the strides
+    of a transposed convolution, and otherwise ones.
     """
     largest = np.abs(weight).max(axis=(0, 1, 2))
     scales = np.where(largest > 1e-30, largest / LARGEST_WEIGHT, 1).astype(np.float32)
     values = (weight / scales).astype(float).round(3)  # so that the largest weight is whole, and stays the largest
-    for y, x in np.ndindex(*np.minimum(period, weight.shape[:2])):
-        phase = values[y::period, x::period]
+    for y, x in np.ndindex(*np.minimum(periods, weight.shape[:2])):
+        phase = values[y :: periods[0], x :: periods[1]]
         phase[:] = _round_keeping_sums(phase.reshape(-1, *phase.shape[2:])).reshape(phase.shape)
     return values, scales
 
 
-def background_response(background: np.ndarray, weight: np.ndarray, period: int) -> np.ndarray:
+def background_response(background: np.ndarray, weight: np.ndarray, periods: Sequence[int]) -> np.ndarray:
     """What `weight` adds to each output over the `background`, on average."""
-    return background @ weight.sum(axis=(0, 1)) / period**2
+    return background @ weight.sum(axis=(0, 1)) / math.prod(periods)
 
 
 def _round_keeping_sums(values: np.ndarray) -> np.ndarray:

@@ -77,10 +77,13 @@ def _write_convolution(
     order = (2, 3, 0, 1) if transposed else (3, 2, 0, 1)
     operand: str | np.ndarray = weight.transpose(order)
     if integer:
-        period, background = len(layer.taps[0].phases), np.concatenate(backgrounds) / np.concatenate(units)
-        values, scales = round_weights(weight, period)
-        bias = bias + background_response(background, weight, period)
-        bias = bias - background_response(np.rint(background), values * scales, period)
+        periods, background = (
+            [len(taps.phases) for taps in layer.taps],
+            np.concatenate(backgrounds) / np.concatenate(units),
+        )
+        values, scales = round_weights(weight, periods)
+        bias = bias + background_response(background, weight, periods)
+        bias = bias - background_response(np.rint(background), values * scales, periods)
         stored: list = [values.astype(np.int8).transpose(order), scales, np.zeros(len(scales), np.int8)]
         operand = graph.node("DequantizeLinear", stored, f"{name}.weight", axis=int(transposed))
     return graph.node(layer.operator, [source, operand, bias.astype(np.float32)], name, **layer.attributes)
