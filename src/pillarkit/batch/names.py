@@ -97,5 +97,6 @@ class _Taken:
         if recording or name in self._files or (numbered and stem in self._recordings):
             return False
         self._files.add(name)
-        self._numbered.update([stem] * numbered)
+        if numbered:
+            self._numbered.add(stem)
         return True

@@ -198,7 +198,7 @@ def detect(
             print_note(f"Wrote {path}")
     if failed:
         if job.total > 1:
-            more = f" and {len(failed) - _MAX_LISTED:,} more" * (len(failed) > _MAX_LISTED)
+            more = f" and {len(failed) - _MAX_LISTED:,} more" if len(failed) > _MAX_LISTED else ""
             print_note(f"{job.total - done:,} of {job.total:,} scans failed: {'; '.join(failed[:_MAX_LISTED])}{more}")
         raise typer.Exit(1)
 

@@ -100,7 +100,7 @@ def _summary(model: "Model") -> dict[str, str]:
     scope = "within classes" if selection.per_class else "within tasks" if len(tasks) > 1 else "across classes"
     by_distance = any(task.nms_radius is not None for task in tasks)
     nms = f"circle NMS {scope}" if by_distance else f"NMS at {selection.nms_threshold:g} {scope}"
-    kind = f"{head.kind} head" + " with velocities" * head.has_velocities
+    kind = f"{head.kind} head with velocities" if head.has_velocities else f"{head.kind} head"
     return {
         "classes": ", ".join(description.classes),
         "range": ", ".join(limits),

@@ -78,16 +78,22 @@ def _read_samples(
                 rows = [(name, kind, f"{count:,}") for (name, kind), count in sorted(recording.topics.items())]
                 print(printable(str(source)))
                 print_table(("topic", "type", "messages"), rows, text_columns=2)
-                print("Choose one of its cloud topics for detection with --topic.\n" * (len(topics) > 1))
+                if len(topics) > 1:
+                    print("Choose one of its cloud topics for detection with --topic.")
+                print()
     for chosen in topics:
         yield chosen, read(source, columns=columns, topic=chosen, index=index)
 
 
 def _print_scan(title: str, cloud: "Cloud", facts: "Inspection", model: "Model") -> None:
-    rows = {"points": f"{facts.points:,}" + f", of which {facts.invalid:,} are no return" * bool(facts.invalid)}
+    rows = {"points": f"{facts.points:,}"}
+    if facts.invalid:
+        rows["points"] += f", of which {facts.invalid:,} are no return"
     rows["fields"] = ", ".join(facts.fields)
     if cloud.time is not None:
-        rows["time"] = f"{cloud.time:.6f}" + f", in the frame {cloud.frame_id}" * bool(cloud.frame_id)
+        rows["time"] = f"{cloud.time:.6f}"
+        if cloud.frame_id:
+            rows["time"] += f", in the frame {cloud.frame_id}"
     if mount := cloud.mount:
         angles = mount.rpy_degrees and "roll, pitch and yaw {:.1f}, {:.1f}, {:.1f} degrees".format(*mount.rpy_degrees)
         stated = filter(None, [angles or "", f"{mount.height:.2f} m above the ground" if mount.height else ""])
@@ -105,7 +111,8 @@ def _print_scan(title: str, cloud: "Cloud", facts: "Inspection", model: "Model")
         if (trained := model.description.sensor.ground_z) is not None:
             rows["ground"] += f"; the model was trained with it at {trained:.2f} m"
         rows["intensity"] = "{0:g} to {2:g}, median {1:g}".format(*facts.intensity) if facts.intensity else "none"
-        rows["intensity"] += f", on a scale to {facts.intensity_max or 0:g}" * bool(facts.intensity_max)
+        if facts.intensity_max:
+            rows["intensity"] += f", on a scale to {facts.intensity_max:g}"
         rows["intensity"] += f"; the model {_intensity_need(model)}"
         rows["in range"] = f"{facts.in_range:.0%} of the points; {_spans(model.description.grid.point_range, 'g')}"
     if model.description.licence:
@@ -147,7 +154,7 @@ def _print_model(path: Path, as_json: bool) -> None:
             if ground is None
             else f"trained at z = {ground:.2f} m",
             "intensity": _intensity_need(model),
-            "network": f"{weights:,} weights" + ", and a second stage" * (description.refinement is not None),
+            "network": f"{weights:,} weights" + ("" if description.refinement is None else ", and a second stage"),
             "boxes": f"up to {selection.max_boxes}, NMS at {selection.nms_threshold:g}",
             "scores": "from " + ", ".join(f"{low:g} for {name}" for name, low in description.score_thresholds.items()),
             "licence": str(description.licence or "not recorded"),

@@ -37,7 +37,7 @@ def quantize(
         raise ValueError(f"--out must be a new file, since quantizing cannot be undone, got the input {out}")
     sensor = given.sensor
     clouds = load_scans(given.read(calibrate), scans, detector=Detector(model, sensor=sensor))
-    print_note(f"Calibrating on {len(clouds)} scan{'s' * (len(clouds) != 1)} ...")
+    print_note("Calibrating on 1 scan ..." if len(clouds) == 1 else f"Calibrating on {len(clouds)} scans ...")
     result = quantization.quantize(model, clouds, float_share=float_share, sensor=sensor)
     result.model.save(out)
 

@@ -16,7 +16,8 @@ _MAX_RUNS = 12
 
 
 def print_detections(title: str, found: "Detections") -> None:
-    print(f"{printable(title)}: {len(found)} object{'s' * (len(found) != 1)} in {found.timings['total']:.1f} ms")
+    objects = "1 object" if len(found) == 1 else f"{len(found)} objects"
+    print(f"{printable(title)}: {objects} in {found.timings['total']:.1f} ms")
     if len(found):
         header = ("class", "score", "x", "y", "z", "length", "width", "height", "yaw (deg)")
         rows = (

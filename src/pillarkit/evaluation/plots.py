@@ -77,5 +77,6 @@ def _draw_curves(canvas: _Canvas, report: Report, name: str, metric: str) -> Non
             canvas.line(list(zip(np.linspace(0, _WIDTH, len(curve)), (1 - curve) * _HEIGHT, strict=True)), colour, 2)
         figure = f"R40 {report.ap(name, metric, difficulty):.2f}" if count else "-"
         canvas.line([(0, y), (18, y)], colour, 2)
-        for x, text in (26, difficulty), (100, figure), (180, f"{count:,} label" + "s" * (count != 1)):
+        labels = "1 label" if count == 1 else f"{count:,} labels"
+        for x, text in (26, difficulty), (100, figure), (180, labels):
             canvas.text((x, y), text, anchor="lm")

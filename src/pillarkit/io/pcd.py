@@ -122,7 +122,7 @@ def _point_type(fields: tuple[tuple[str, str, int, int], ...]) -> np.dtype:
     for number, (name, kind, size, count) in enumerate(fields):
         if size not in ((4, 8) if kind == "F" else (1, 2, 4, 8)):
             raise ValueError(f"the field {name!r} has TYPE {kind} and SIZE {size}, which PCD does not have")
-        parts.append((f"_{number}" if name == "_" else name, f"<{kind.lower()}{size}", (count,) * (count > 1)))
+        parts.append((f"_{number}" if name == "_" else name, f"<{kind.lower()}{size}", (count,) if count > 1 else ()))
     return np.dtype(parts)
 
 

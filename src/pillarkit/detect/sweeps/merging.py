@@ -124,7 +124,9 @@ def load_kernels() -> None:
 
 
 def _single_sweep_note(cloud: Cloud, description: Description, rules: Sweeps) -> Note:
-    harm = "its boxes are less accurate" + " and their velocities are not reliable" * description.head.has_velocities
+    harm = "its boxes are less accurate"
+    if description.head.has_velocities:
+        harm += " and their velocities are not reliable"
     finding = f"This model takes {rules.count} sweeps, but got one, so {harm}."
     if cloud.pose is not None and cloud.time is not None:
         remedy = "That is so for the first scan of a drive; Detector.stream merges each later one with those before it."
