@@ -100,6 +100,7 @@ class Detector:
 
     @property
     def threads(self) -> int:
+        """How many threads work on one scan."""
         return self._threads or get_num_threads()
 
     @property

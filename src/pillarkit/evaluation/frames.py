@@ -39,7 +39,7 @@ def evaluate_frames(
     iou: Limits = None,
     mode: Mode = "auto",
 ) -> Report:
-    """Score detections against labels, given one entry a frame of each.
+    """Score detections against labels, given as lists with one entry for each frame.
 
     Args:
         labels: What `pillarkit.io.kitti.read_labels` returns, or anything with `boxes`, `scores` and `names`.

@@ -40,6 +40,7 @@ class Report:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes that were scored."""
         return tuple(self.curves)
 
     @property
@@ -67,7 +68,7 @@ class Report:
         return float(100 * curve[RECALL_SLOTS[recall]].mean())
 
     def to_dict(self) -> dict[str, Any]:
-        """Return plain values for JSON. "R11" and "R40" are ``[class][overlap][metric]``, with an AP a difficulty."""
+        """Return plain values for JSON. "R11" and "R40" are ``[class][overlap][metric]``, one AP per difficulty."""
         figures = {
             recall: {
                 name: {

@@ -35,8 +35,8 @@ def read(path: StrPath, *, columns: int | None = None, topic: str | None = None,
     """Read one scan: ``.bin``, PCD, PLY, LAS, LAZ, E57, Feather, NPY, CSV, XYZ, PTS, TXT or a ROS recording.
 
     Args:
-        columns: The count of values that a point has in a ``.bin`` file. By default they are counted from its content.
-        topic: In a recording that has several with point clouds.
+        columns: How many values a point has in a ``.bin`` file. By default this is found from the values.
+        topic: Which topic to read, if a recording has several with point clouds.
         index: Which scan of a recording, a folder or a glob. By default the first, with a warning if there are more.
 
     Raises:

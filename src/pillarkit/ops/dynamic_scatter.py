@@ -15,12 +15,17 @@ REDUCTIONS = {"max": MAX, "mean": MEAN, "sum": SUM}
 
 
 class VoxelFeatures(NamedTuple):
+    """What `dynamic_scatter` returns.
+
+    Attributes:
+        features: [V, C], in the type of the input.
+        coords: [V, D], in the type of the input, sorted lexicographically.
+        point_voxel: int32 [N]: each point's row in the other two, or -1.
+    """
+
     features: np.ndarray
-    """[V, C], in the type of the input."""
     coords: np.ndarray
-    """[V, D], in the type of the input, sorted lexicographically."""
     point_voxel: np.ndarray
-    """int32 [N]: each point's row in the other two, or -1."""
 
 
 def dynamic_scatter(features: ArrayLike, coords: ArrayLike, reduce: Reduction = "max") -> VoxelFeatures:

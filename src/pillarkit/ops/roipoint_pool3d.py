@@ -13,12 +13,17 @@ from pillarkit.ops._arguments import Origin, as_features, as_geometry, check_fac
 
 
 class RoiPoints(NamedTuple):
+    """What `roipoint_pool3d` returns.
+
+    Attributes:
+        pooled: [R, S, 3 + C]: x, y, z as given, then the features. Zeros for an empty box.
+        empty: bool [R], whether each box holds no point.
+        indices: int32 [R, S]: the point in each row, or -1.
+    """
+
     pooled: np.ndarray
-    """[R, S, 3 + C]: x, y, z as given, then the features. Zeros for an empty box."""
     empty: np.ndarray
-    """bool [R]."""
     indices: np.ndarray
-    """int32 [R, S]: the point in each row, or -1."""
 
 
 def roipoint_pool3d(

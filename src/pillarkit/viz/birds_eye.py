@@ -119,6 +119,7 @@ def draw_birds_eye(
 
 
 def save_picture(picture: Image.Image, path: StrPath) -> None:
+    """Write a picture as a PNG file, atomically."""
     write_atomically(path, encode_picture(picture))
 
 

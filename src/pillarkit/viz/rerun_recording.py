@@ -53,6 +53,7 @@ class RerunRecording:
         self._stack.__exit__(*error)
 
     def close(self) -> None:
+        """Finish the recording, and save it if it has a path. Leaving a ``with`` block does this too."""
         self._stack.close()
 
     def log(

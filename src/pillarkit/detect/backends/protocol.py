@@ -44,6 +44,7 @@ class TensorFormat:
             check_int("zero_point", self.zero_point, np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
 
     def shape(self, channels: int, rows: int, columns: int) -> tuple[int, int, int, int]:
+        """Return the shape that a map of this size has in this format."""
         return (1, rows, columns, channels) if self.channels_last else (1, channels, rows, columns)
 
 
