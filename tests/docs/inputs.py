@@ -31,6 +31,7 @@ def write_inputs(folder):
     _write_checkpoints(folder)
     scenes = [simulate_scan(seed, beams=32, columns=512, reach=20) for seed in range(3)]
     write_dataset(folder / "my_data", scenes)
+    write_dataset(folder / "test_data", scenes[2:])
     for name, chosen in ("site/lidar", scenes[:2]), ("check/lidar", scenes[2:]), ("yard/pointclouds", scenes[:1]):
         (folder / name).mkdir(parents=True)
         for number, scene in enumerate(chosen):

@@ -47,7 +47,7 @@ NEED_A_DEVICE = {
 }
 # Added to each command that trains, which would otherwise take hours.
 BRIEFLY = ["--refine-steps=1", "--batch-size=1", "--workers=0", "--no-simulate", "--range=0,-12.8,25.6,12.8"]
-SHELLS, DATA = ("sh", "console"), ("text", "yaml", "json")
+SHELLS, DATA = ("sh", "console"), ("text", "pycon", "yaml", "json")
 
 
 @pytest.fixture(scope="module")

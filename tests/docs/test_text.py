@@ -79,6 +79,12 @@ def test_the_readme_lists_every_page_and_extra():
     assert [extra for extra in EXTRAS.keys() - {"test", "bench"} if f"`{extra}`" not in readme] == []
 
 
+def test_the_index_leads_to_every_page():
+    index = text_of(ROOT / "docs/index.md")
+    unlisted = [page.name for page in PAGES[1:] if f"({page.name}" not in index]
+    assert unlisted == ["index.md"]
+
+
 def test_subpackages_are_reached_from_a_plain_import():
     subprocess.run([sys.executable, "-c", "import pillarkit; pillarkit.simulate.simulate_scan"], check=True)
     assert not hasattr(pillarkit, "nothing")
