@@ -15,11 +15,14 @@ from pillarkit._cpu.target import DOT, UNIT
 
 _CORE_FILES = ("features.py", "grid.py", "kernel_inputs.py")
 _FLAGS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-_NOT_FOR_PYTHON = {}
+_KERNEL_FLAGS: dict[str, Any] = {}
+_SUBROUTINE_FLAGS: dict[str, Any] = {}
 
 try:
     from numba.core.compiler_lock import global_compiler_lock as _lock
     from numba.core.cpu import CPUTargetOptions as _Options
+
+    from pillarkit._cpu.compiler import KernelCompiler, SubroutineCompiler
 
     if hasattr(os, "register_at_fork"):
         # A child forked while another thread compiles would inherit this lock, held for ever.
@@ -28,7 +31,8 @@ try:
     # nothing and need no reference counting, which costs two atomic operations for each array in each call.
     _ = _Options._nrt, _Options.no_cfunc_wrapper, _Options.no_cpython_wrapper
     _FLAGS |= {"_nrt": False, "no_cfunc_wrapper": True}
-    _NOT_FOR_PYTHON = {"no_cpython_wrapper": True}
+    _KERNEL_FLAGS = {"pipeline_class": KernelCompiler}
+    _SUBROUTINE_FLAGS = {"pipeline_class": SubroutineCompiler, "no_cpython_wrapper": True}
 except (ImportError, AttributeError):
     cache.warn_of_unknown_numba()
 
@@ -37,7 +41,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a serial function that Python calls. It releases the GIL and is cached on disk."""
     # The name carries a digest of all the code that the kernel may use, so an edit never leaves it stale.
     function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
-    dispatcher = numba.njit(**_FLAGS)(function)
+    dispatcher = numba.njit(**_FLAGS, **_KERNEL_FLAGS)(function)
     if cache.IS_USABLE and hasattr(dispatcher, "_cache"):
         dispatcher._cache = cache.KernelCache(function)
         return dispatcher
@@ -50,12 +54,19 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(**_FLAGS, **_NOT_FOR_PYTHON)(function)
+    return _ignoring_constants(numba.njit(**_FLAGS, **_SUBROUTINE_FLAGS)(function))
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call, and inline it. Use it for the bodies of hot loops."""
-    return numba.njit(**_FLAGS, **_NOT_FOR_PYTHON, forceinline=True)(function)
+    return _ignoring_constants(numba.njit(**_FLAGS, **_SUBROUTINE_FLAGS, forceinline=True)(function))
+
+
+def _ignoring_constants(dispatcher: Any) -> Any:
+    """Make a function compile once for each type of argument, and not again for each constant that it is given."""
+    if find := getattr(dispatcher, "get_call_template", None):
+        dispatcher.get_call_template = lambda args, keywords: find(tuple(map(numba.types.unliteral, args)), keywords)
+    return dispatcher
 
 
 def allowed_sources(folder: Path) -> list[Path]:
