@@ -1,7 +1,8 @@
 """Finds which points lie in which cell of which box. Pooling and points-in-boxes are built on this.
 
-The boxes are split recursively by position, and each half keeps only the points within its bounds. So a box is
-tested against nearby points only. Compaction keeps the points in input order throughout.
+A coarse map of the boxes first drops most points. The boxes are then split recursively by position, and each half keeps
+only the points within its bounds. So a box is tested against nearby points only. Compaction keeps the points in input
+order throughout.
 
 The result is a stream of int32 records, one for each box, in no particular order:
 ``box, length, groups, cell * groups, count * groups, point * sum(counts)``. A group is an occupied cell.
@@ -23,6 +24,8 @@ BOX, LENGTH, GROUPS, HEADER = range(4)
 _BATCH = 1 << 17  # values of records in one batch, few enough to stay in the CPU cache
 _LEAF_BOXES, _LEAF_POINTS = 3, 4 * LANES  # with fewer, filtering costs more than it saves
 _DEPTH = 64
+_SAMPLE = 64  # points
+_MAP_SIDE = 66  # cells of the map of where boxes are, with a border of empty ones
 
 
 @inline
@@ -158,6 +161,54 @@ def _enclose(shapes: np.ndarray, order: np.ndarray) -> Any:
     return (left, near, right, far), 1, (low_y + high_y) / 2, high_y - low_y > smallest
 
 
+@inline
+def _map_cell(position: float, low: float, scale: float, side: int) -> int:
+    cell = (position - low) * scale + 1
+    cell = cell if cell > 0 else 0.0
+    return int(cell if cell < side - 1 else side - 1.0)
+
+
+@inline
+def _is_covered(points: np.ndarray, point: int, mapping: Any, covered: np.ndarray) -> int:
+    left, near, scale_x, scale_y, side = mapping
+    x, y = _map_cell(points[point, 0], left, scale_x, side), _map_cell(points[point, 1], near, scale_y, side)
+    return covered[np.uintp(y * side + x)]
+
+
+@subroutine
+def _take_near(
+    points: np.ndarray, shapes: np.ndarray, bounds: Any, covered: np.ndarray, xyz: np.ndarray, ids: np.ndarray
+) -> int:
+    """Copy the points, without those that a coarse map shows to be far from every box. Returns how many."""
+    side = min(4 + int(np.sqrt(8 * len(points) / len(shapes))), _MAP_SIDE)  # so that marking costs less than copying
+    left, near, scale_x, scale_y = bounds[0], bounds[1], 0.0, 0.0
+    if 0 < bounds[2] - left < np.inf and 0 < bounds[3] - near < np.inf:
+        scale_x, scale_y = (side - 2.5) / (bounds[2] - left), (side - 2.5) / (bounds[3] - near)
+    else:
+        left = near = 0.0
+    for cell in range(side * side):
+        covered[cell] = 0
+    for box in range(len(shapes)):
+        shape = shapes[box]
+        if shape[2] < np.inf:
+            low, high = _map_cell(shape[2], left, scale_x, side), _map_cell(shape[4], left, scale_x, side)
+            for y in range(_map_cell(shape[3], near, scale_y, side), _map_cell(shape[5], near, scale_y, side) + 1):
+                for cell in range(y * side + low, y * side + high + 1):
+                    covered[np.uintp(cell)] = 1
+    mapping, kept = (left, near, scale_x, scale_y, side), 0
+    for i in range(0, len(points), len(points) // _SAMPLE + 1):
+        kept += _is_covered(points, i, mapping, covered)
+    if 3 * kept > _SAMPLE:  # too few would be dropped to pay for the test
+        for i in range(len(points)):
+            xyz[0, i], xyz[1, i], xyz[2, i], ids[i] = points[i, 0], points[i, 1], points[i, 2], i
+        return len(points)
+    count = np.uintp(0)
+    for i in range(len(points)):
+        xyz[0, count], xyz[1, count], xyz[2, count], ids[count] = points[i, 0], points[i, 1], points[i, 2], i
+        count += np.uintp(_is_covered(points, i, mapping, covered))
+    return int(np.intp(count))
+
+
 @kernel
 def _search(
     boxes: np.ndarray,
@@ -172,19 +223,19 @@ def _search(
     records: np.ndarray,
 ) -> tuple[int, int]:
     """Write records until `records` is full. Return the number of boxes done so far and of values written."""
-    total, size, row = len(shapes), len(points), xyz.shape[1]
+    total, row = len(shapes), xyz.shape[1]
     ids, order, work = work[:row], work[row : row + total], work[row + total :]
-    stack, tally = work[: 3 * _DEPTH], work[3 * _DEPTH :]
+    stack, size, work = work[: 3 * _DEPTH], work[3 * _DEPTH :], work[3 * _DEPTH + 1 :]
+    covered, tally = work[: _MAP_SIDE**2], work[_MAP_SIDE**2 :]
     if done == 0:
         _prepare_boxes(boxes, first, rules[5], 2.0**-23 if xyz.itemsize == 4 else 2.0**-52, shapes)
         for i in range(total):
             order[i] = i
         for i in range(len(tally)):
             tally[i] = 0
-        for i in range(size):
-            xyz[0, i], xyz[1, i], xyz[2, i], ids[i] = points[i, 0], points[i, 1], points[i, 2], i
-        _pad(xyz, size)
-    stack[0], stack[1], stack[2] = total, 0, size
+        size[0] = _take_near(points, shapes, _enclose(shapes, order)[0], covered, xyz, ids)
+        _pad(xyz, size[0])
+    stack[0], stack[1], stack[2] = total, 0, size[0]
     depth, used = 3, 0
     while depth:
         depth -= 3
@@ -225,7 +276,7 @@ def search(boxes: np.ndarray, start: int, stop: int, points: np.ndarray, cells: 
     row = (4 * size + 8 * LANES) & -LANES
     shapes, xyz = np.empty((total, 8)), allocate((3, row), points.dtype)[0]
     found = np.empty((3, size + LANES), np.int32)
-    work = allocate((row + total + 3 * _DEPTH + cell_count,), np.int32)[0]
+    work = allocate((row + total + 3 * _DEPTH + 1 + _MAP_SIDE**2 + cell_count,), np.int32)[0]
     longest = HEADER + 2 * min(size, cell_count) + size + 2
     records = np.empty(min(total * longest, longest + _BATCH), np.int32)
     rules = (*cells.shape, cells.max_points, cells.from_bottom, cells.margin)
