@@ -20,8 +20,8 @@ from pillarkit.detect.encoder import PillarEncoder
 from pillarkit.detect.samples import as_sample
 from pillarkit.detect.sweeps.merging import load_kernels as load_sweep_kernels
 from pillarkit.engine import voxels
+from pillarkit.engine.layers import Convolution, Input, Sum
 from pillarkit.model import Encoder, EncoderLayer, Model, Refinement
-from pillarkit.model.graphs import GraphBuilder
 from pillarkit.model.heads.kernels.circle_nms import circle_nms
 from pillarkit.ops.points_in_boxes import find_boxes
 from pillarkit.refine import regions
@@ -69,13 +69,16 @@ def _detect(model: Model | StrPath | None, points: np.ndarray, boxes: np.ndarray
     compile_canvas_kernels()
     circle_nms(boxes, boxes[:, 0], 1, len(boxes))
     load_sweep_kernels()
-    for feature in ("z", "z-near:0", "distance"):  # each takes another kernel
-        encoder = Encoder(features=(feature,), layers=(EncoderLayer(weight=((1,),), bias=(0,)),))
+    # Each feature takes another kernel, and so do narrow encoders.
+    for feature, width in itertools.product(("z", "z-near:0", "distance"), (1, 64)):
+        encoder = Encoder(features=(feature,), layers=(EncoderLayer(weight=((1,),) * width, bias=(0,) * width),))
         PillarEncoder(encoder, description.grid)(points, threads=1)
 
-    second_stage = GraphBuilder()
-    second_stage.node("Conv", ["in", np.ones((1, 1, 1, 1), np.float32)], "out")
-    Chain(second_stage.model("in", 1, {"out": 1}), (1, 1), 1)(np.ones((1, 1, 1, 1), np.float32), threads=1)
+    # One product of floats, and then one of bytes.
+    source = Input(shape=(1, 1), bias=np.zeros(1, np.float32))
+    layer = Convolution(shape=(1, 1), sources=(source,), weights=(np.ones((1, 1, 1, 1), np.float32),), bias=source.bias)
+    rounded = Sum(shape=(1, 1), sources=(layer,), scales=(source.bias,), bias=source.bias, byte_scale=1)
+    Chain([source, layer, rounded]).peaks(np.ones((1, 1, 1, 1), np.float32))
     regions.describe(Refinement(network=""), points, boxes, np.zeros(len(boxes), np.intp), 1)
 
 

@@ -9,7 +9,7 @@ import torch
 import pillarkit as pk
 from pillarkit.model import BUNDLED_MODEL, Model, Refinement
 from pillarkit.model.networks import refinement_network
-from pillarkit.refine.chain import Chain
+from pillarkit.refine.chain import Chain, read_chain
 from pillarkit.refine.regions import apply_corrections, describe, encode_corrections
 from pillarkit.simulate import simulate_scan
 from pillarkit.torch.network import Network
@@ -36,7 +36,7 @@ def test_the_chain_equals_torch(channels, shape, count):
     with torch.no_grad():
         module(torch.from_numpy(maps).permute(0, 3, 1, 2) + 1)  # so that the norms do something
         expected = module.eval()(torch.from_numpy(maps).permute(0, 3, 1, 2))["corrections"].flatten(1)
-    chain = Chain(module.to_onnx(), shape, channels)
+    chain = Chain(read_chain(module.to_onnx(), shape, channels))
     np.testing.assert_allclose(chain(maps[:count], 1), expected[:count], atol=1e-6)
     np.testing.assert_array_equal(chain(maps[:count], 1), chain(maps[:count], 3))
 

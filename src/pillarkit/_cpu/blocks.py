@@ -6,6 +6,7 @@ as much as a write to an old one. So the last two such blocks that are no longer
 
 import contextlib
 import math
+import mmap
 from collections import deque
 
 import numpy as np
@@ -44,6 +45,20 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[np.ndarray, bool
 def aligned_floats(*shape: int) -> np.ndarray:
     """Allocate float32 memory that starts on a cache line, so that no vector lies across two lines."""
     return _aligned_view(shape, np.float32, np.empty(4 * math.prod(shape) + _LINE_BYTES, np.uint8))
+
+
+def untouched_zeros(count: int, dtype: DTypeLike) -> np.ndarray:
+    """Allocate zeros of which only a small part will be written. Only those pages take memory.
+
+    NumPy would ask for huge pages, and then each place that is written takes 2 MiB.
+    """
+    try:
+        pages = mmap.mmap(-1, max(int(count), 1) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot reserve memory for {count:,} values: {error.strerror}") from None
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages that come unasked
+        pages.madvise(mmap.MADV_NOHUGEPAGE)  # type: ignore[attr-defined,unused-ignore]
+    return np.frombuffer(pages, dtype, count)
 
 
 def _aligned_view(shape: tuple[int, ...], dtype: DTypeLike, block: np.ndarray) -> np.ndarray:

@@ -55,6 +55,14 @@ def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
 def emit_store_bytes(builder: Any, data: Any, offset: Any, value: Any) -> None:
     """Store one byte for each lane: its value, clipped to 0..127 and rounded with ties to even."""
     width = value.type.count
+    if IS_ARM:  # these saturate, and turn NaN into 0
+        words, narrow = (ir.VectorType(ir.IntType(bits), width) for bits in (32, 8))
+        whole = emit_call(builder, f"roundeven.{vector_suffix(value.type)}", value.type, value)
+        whole = emit_call(builder, f"fptosi.sat.v{width}i32.{vector_suffix(value.type)}", words, whole)
+        for name, limit in (("smin", 127), ("smax", 0)):
+            whole = emit_call(builder, f"{name}.v{width}i32", words, whole, words([limit] * width))
+        emit_store(builder, data, offset, builder.trunc(whole, narrow))
+        return
     zero, top, shifter = (value.type([number] * width) for number in (0.0, 127.0, 2.0**23))
     value = emit_maximum(builder, value, zero)
     value = builder.select(builder.fcmp_ordered("<", value, top), value, top)

@@ -86,6 +86,16 @@ def zeros_for(typing: Any, array: Any, width: Any) -> Any:
 
 
 @intrinsic
+def zeros_in(typing: Any, registers: Any) -> Any:
+    """Make a float32 vector of zeros that fills one register for each item of a tuple.
+
+    A tuple's length is part of its type, so this lets a kernel's caller choose the width.
+    """
+    result = Lanes(types.float32, len(registers) * LANES)
+    return result(registers), lambda context, *_: ir.Constant(context.get_value_type(result), None)
+
+
+@intrinsic
 def full_like(typing: Any, like: Any, value: Any) -> Any:
     """Make a vector as wide as `like` with `value` in every lane. An integer gives int32 lanes."""
     result = Lanes(types.int32 if isinstance(value, types.Integer) else like.dtype, like.width)
@@ -176,6 +186,25 @@ def store_bytes(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
 def lane(typing: Any, vector: Any, number: Any) -> Any:
     """Return one value of a vector."""
     return vector.dtype(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
+
+
+@intrinsic
+def sum_of_lanes(typing: Any, vector: Any) -> Any:
+    """Add up a float vector's values. Its width must be a power of two."""
+    return vector.dtype(vector), lambda context, builder, _, args: _emit_fold(builder, args[0], ir.IRBuilder.fadd)
+
+
+@intrinsic
+def largest_lane(typing: Any, vector: Any) -> Any:
+    """Return the largest value of a float vector that has no NaN. Its width must be a power of two."""
+    return vector.dtype(vector), lambda context, builder, _, args: _emit_fold(builder, args[0], emit_maximum)
+
+
+def _emit_fold(builder: Any, vector: Any, combine: Any) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        low, high = (builder.shuffle_vector(vector, vector, _constant(INT32, range(at, at + half))) for at in (0, half))
+        vector = combine(builder, low, high)
+    return builder.extract_element(vector, INT32(0))
 
 
 @intrinsic

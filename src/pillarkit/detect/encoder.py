@@ -7,6 +7,7 @@ import numpy as np
 from pillarkit._cpu import encode
 from pillarkit._cpu.blocks import aligned_floats, allocate
 from pillarkit._cpu.encode_layers import STRIP, Layers, encode_layers, feature_columns, make_scratch
+from pillarkit._cpu.target import LANES
 from pillarkit._cpu.threads import run_shares
 from pillarkit._cpu.voxelize import bin_points
 from pillarkit.core.checks import read_only
@@ -48,7 +49,8 @@ class PillarEncoder:
         self._linear = is_linear(encoder, self._table[self._table[:, 0] != NEAR_HEIGHT])
         if self._linear:
             terms = linear_terms(encoder, self._table, self._grid.bounds[3, 2])
-            self._terms = (terms, min(self._fields, 4) - 1, _band_table(encoder, self._table))
+            registers = (0,) * (terms.shape[2] // LANES)
+            self._terms = (registers, terms, min(self._fields, 4) - 1, _band_table(encoder, self._table))
         else:
             self._layers = _lay_out(encoder, self._table)
 
@@ -56,7 +58,7 @@ class PillarEncoder:
         """Encode checked float32 points whose first columns are the encoder's `point_fields`."""
         points = read_only(points)
         bins = bin_points(points, self._grid, self._max_points, self._max_pillars, self._fields, threads)
-        counts, width = bins.counts, _whole_blocks(self._channels, encode.BLOCK if self._linear else STRIP)
+        counts, width = bins.counts, _whole_blocks(self._channels, None if self._linear else STRIP)
         out, _ = allocate((len(counts), width), np.float32)
         is_large = points.nbytes > _CACHED_BYTES
         cursors = np.empty(len(counts) if is_large else 0, np.int32)
@@ -85,7 +87,13 @@ def _share_ends(counts: np.ndarray, shares: int, by_points: bool) -> list[int]:
     return np.searchsorted(work, work[-1] * np.arange(shares + 1) // shares, side="right").tolist()
 
 
-def _whole_blocks(channels: int, block: int = encode.BLOCK) -> int:
+def _block(channels: int) -> int:
+    """Choose how many channels the linear encoder computes at a time."""
+    return encode.BLOCK // 2 if channels <= encode.BLOCK // 2 else encode.BLOCK
+
+
+def _whole_blocks(channels: int, block: int | None = None) -> int:
+    block = block or _block(channels)
     return -(-channels // block) * block
 
 
@@ -116,8 +124,9 @@ def linear_terms(encoder: Encoder, table: np.ndarray, centre_z: float) -> np.nda
             terms[encode.CENTRE + column] += weights
         elif kind == RAW and column == 2:
             terms[encode.BIAS] += weights * centre_z  # the same for every pillar
-    blocks = _aligned_zeros(padded.shape[1] // encode.BLOCK, len(padded), encode.BLOCK)
-    blocks[:] = padded.reshape(len(padded), -1, encode.BLOCK).swapaxes(0, 1)
+    width = _block(len(bias))
+    blocks = _aligned_zeros(padded.shape[1] // width, len(padded), width)
+    blocks[:] = padded.reshape(len(padded), -1, width).swapaxes(0, 1)
     return blocks
 
 
@@ -131,8 +140,9 @@ def _band_table(encoder: Encoder, table: np.ndarray) -> tuple[np.ndarray, int] |
     values = np.zeros((steps.max() + 2 - first_step, _whole_blocks(encoder.channels)))
     np.add.at(values[:, : encoder.channels], steps - first_step, weights)
     rows = np.stack([values, np.diff(values, axis=0, append=0)], axis=1)
-    blocks = aligned_floats(values.shape[1] // encode.BLOCK, len(values), 2, encode.BLOCK)
-    blocks[:] = rows.reshape(len(values), 2, -1, encode.BLOCK).transpose(2, 0, 1, 3)
+    width = _block(encoder.channels)
+    blocks = aligned_floats(values.shape[1] // width, len(values), 2, width)
+    blocks[:] = rows.reshape(len(values), 2, -1, width).transpose(2, 0, 1, 3)
     return blocks, first_step
 
 

@@ -6,7 +6,7 @@ from pillarkit._cpu.voxelize import LARGEST_VALUE
 from pillarkit.core.notes import InputError, Note
 from pillarkit.model import Description, Refinement, Selection
 from pillarkit.model.heads.decoding import Boxes
-from pillarkit.refine.chain import Chain
+from pillarkit.refine.chain import Chain, read_chain
 from pillarkit.refine.regions import OUTPUTS, apply_corrections, describe, final_scores, input_channels
 
 
@@ -29,7 +29,8 @@ class Refiner:
         refinement, _ = proposal_rules(description)
         self._refinement, self._selection = refinement, description.selection
         self._classes, self._fields = len(description.classes), len(description.encoder.point_fields)
-        self._chain = Chain(refinement.graph(), refinement.cells[:2], input_channels(refinement, self._classes))
+        channels = input_channels(refinement, self._classes)
+        self._chain = Chain(read_chain(refinement.graph(), refinement.cells[:2], channels))
         if self._chain.outputs != OUTPUTS:
             raise ValueError(f"the second stage's network must have {OUTPUTS} outputs, got {self._chain.outputs}")
         self._decoder = description.decoder()

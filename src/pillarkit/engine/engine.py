@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pillarkit._cpu.blocks import aligned_floats
+from pillarkit._cpu.blocks import untouched_zeros
 from pillarkit._cpu.threads import run_range, run_shares
 from pillarkit.engine.graph import read_heads
 from pillarkit.engine.heads import split_heads
 from pillarkit.engine.kernels import run
 from pillarkit.engine.kernels.layout import EMPTY_SPAN, GROUP, MARGIN, MAX_BLOCK, ScanMemory, ThreadMemory
 from pillarkit.engine.plan import ExecutionPlan
+from pillarkit.engine.screening import upper_bounds
 from pillarkit.model import Model
 
 _NO_CELLS = np.empty(0, np.int64)
@@ -27,7 +28,8 @@ class SparseEngine:
     """
 
     def __init__(self, model: Model) -> None:
-        self._plan = ExecutionPlan(*split_heads(*read_heads(model)))
+        score_terms, branches = split_heads(*read_heads(model))
+        self._plan = ExecutionPlan(score_terms, branches, upper_bounds(score_terms))
         workspace = Workspace(self._plan, threads=1)
         workspace.compute_backgrounds()
         self._plan.background_peak = workspace.background_peak()
@@ -56,16 +58,16 @@ class Workspace:
         head = plan.steps[plan.score_steps.start]
         self.shape = (int(head["height"]), int(head["width"]))
         self._memory = ScanMemory(
-            arena=aligned_floats(plan.rows * GROUP + threads * plan.scratch_size),
-            maps=plan.tables.background.copy(),
+            arena=untouched_zeros(plan.rows * GROUP + threads * plan.scratch_size, np.float32),
+            maps=untouched_zeros(len(plan.tables.background), np.int32),
             spans=np.full((plan.span_count, 2), EMPTY_SPAN, np.int32),
-            items=np.empty((plan.item_count, 2), np.int32),
+            items=untouched_zeros(2 * plan.item_count, np.int32).reshape(-1, 2),
             counts=np.zeros(len(plan.tables.phases), np.int64),
-            line=np.empty(max(plan.steps["source_pitch"].max(), plan.steps["width"].max()), np.int32),
             counters=np.zeros((len(plan.steps), 1 + threads, run.COUNTER_SPACING), np.int64),
         )
         self._arena, self._index, self._spans = self._memory[:3]
         self._arena[: len(plan.constants)] = plan.constants
+        self._index[plan.background_cells] = plan.tables.background[plan.background_cells]
         self._placed = np.empty((0, 3), np.int32)
         self._marks = np.zeros(self.shape, np.bool_)
         self._padding = np.full(head["channels"], -np.inf, np.float32)
@@ -139,22 +141,31 @@ class Workspace:
         )
         cells = np.flatnonzero(self._marks)
         self._marks.reshape(-1)[cells] = False
-        return cells, self.logits(cells)
+        logits = self.logits(cells)
+        if self._plan.exact_scores is None:
+            return cells, logits
+        passes = (logits >= np.float32(min_logit)).any(axis=1)
+        return cells[passes], logits[passes]
 
     def logits(self, cells: np.ndarray) -> np.ndarray:
-        return self._sum_terms(self._plan.steps[self._plan.score_steps], cells)[:, : self._plan.score_channels]
+        plan, exact = self._plan, self._plan.exact_scores
+        if exact:
+            self._run_near(cells, exact.steps.start, exact.steps.stop)
+        return self._sum_terms(plan.steps[exact.terms if exact else plan.score_steps], cells)[:, : plan.score_channels]
 
     def regression(self, cells: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
         """Compute a run of `columns` of the concatenated box outputs at `cells`. Only their branches are run."""
         plan = self._plan
         start, stop, _ = columns.indices(plan.box_channels)
         branches = [branch for branch in plan.branches if start < branch.columns.stop and branch.columns.start < stop]
-        steps = (branches[0].steps.start, branches[-1].steps.stop)
-        work = len(cells) * (2 * int(plan.steps["radius"][steps[0]]) + 1) ** 2
-        self._run(*steps, cells, min(self.threads, work // _CANDIDATES_PER_THREAD + 1))
+        self._run_near(cells, branches[0].steps.start, branches[-1].steps.stop)
         sums = [self._sum_terms(plan.steps[branch.terms], cells)[:, : len(branch.columns)] for branch in branches]
         first = branches[0].columns.start
         return np.concatenate(sums, axis=1)[:, start - first : stop - first]
+
+    def _run_near(self, cells: np.ndarray, first: int, stop: int) -> None:
+        work = len(cells) * (2 * int(self._plan.steps["radius"][first]) + 1) ** 2
+        self._run(first, stop, cells, min(self.threads, work // _CANDIDATES_PER_THREAD + 1))
 
     def _sum_terms(self, terms: np.ndarray, cells: np.ndarray) -> np.ndarray:
         values = np.empty((len(cells), terms[0]["channels"]), np.float32)

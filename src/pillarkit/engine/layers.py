@@ -69,6 +69,18 @@ class Sum(_Map):
     scales: tuple[np.ndarray, ...] = field(repr=False)
 
 
+@dataclass(eq=False, kw_only=True)
+class Rounded(Sum):
+    """Its source as bytes, with a scale and an error for each cell. `scales` has the two factors of that error."""
+
+
+@dataclass(eq=False, kw_only=True)
+class UpperBound(Convolution):
+    """A convolution of a `Rounded` map and its projection, plus each cell's error times the outputs' `gains`."""
+
+    gains: np.ndarray = field(repr=False)
+
+
 Layer = Input | Convolution | Sum
 Parts = tuple[Layer, ...]  # an ONNX value, as a concatenation of layers that is never copied
 

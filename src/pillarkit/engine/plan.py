@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from pillarkit._cpu.blocks import untouched_zeros
 from pillarkit._cpu.target import IS_ARM, LANES
 from pillarkit.engine.background import Kinds, background_kinds
 from pillarkit.engine.heads import layers_near_candidates
@@ -14,7 +16,7 @@ from pillarkit.engine.kernels import layout
 from pillarkit.engine.kernels.compute import tile_scratch
 from pillarkit.engine.kernels.layout import DEPTH_RUN, GROUP, MARGIN, MAX_BLOCK, PANEL, ROWS, WIDE_PANEL
 from pillarkit.engine.kernels.schemes import LARGEST_SUM, PRODUCTS, SCHEMES
-from pillarkit.engine.layers import Convolution, Input, Layer, Parts, Sum, in_order, refuse_layer
+from pillarkit.engine.layers import Convolution, Input, Layer, Parts, Rounded, Sum, UpperBound, in_order, refuse_layer
 from pillarkit.engine.weights import WeightPacker, pad_channels, padded
 
 # Work in one task. Where the weights fit the second-level cache, few tiles keep their products there too. Where
@@ -34,24 +36,31 @@ class Branch(NamedTuple):
 class ExecutionPlan:
     """The steps of one network on one grid: the canvas, the body, the score terms, then each branch of box outputs.
 
+    With `bounds`, those take the place of the score terms, which become `exact_scores` and run only at candidates.
+
     Attributes:
         constants: The start of every arena. Its backgrounds are still to be computed, at the cells in `examples`.
+        background_cells: The part of `Tables.background` that is not all zero.
         background_peak: An upper bound on the class logits of an empty scan.
         examples: For each step, the first row of its background and one cell for each row of it.
     """
 
-    def __init__(self, score_terms: Parts, branches: Sequence[Parts]) -> None:
+    def __init__(self, score_terms: Parts, branches: Sequence[Parts], bounds: Parts | None = None) -> None:
+        if bounds:
+            score_terms, branches = bounds, [tuple(replace(term) for term in score_terms), *branches]
         terms, near = sum(branches, score_terms), layers_near_candidates(score_terms, branches)
         radii = {layer: radius for own in near for layer, radius in own.items()}
         layers = [layer for layer in step_order(terms) if layer not in radii]
         self.score_steps = slice(len(layers) - len(score_terms), len(layers))
-        self.score_channels, self.box_channels = score_terms[0].channels, 0
+        self.score_channels = score_terms[0].channels
+        self.box_channels = -self.score_channels if bounds else 0
         self.branches: list[Branch] = []
         for own_terms, own in zip(branches, near, strict=True):
             stop, columns = len(layers) + len(own), range(self.box_channels, self.box_channels + own_terms[0].channels)
             self.branches.append(Branch(slice(len(layers), stop), slice(stop - len(own_terms), stop), columns))
             self.box_channels = columns.stop
             layers += own
+        self.exact_scores = self.branches.pop(0) if bounds else None
         self.steps = np.zeros(len(layers), layout.STEP)
         self.item_count, self.span_count, self.scratch_size, self.most_pieces = 0, 0, GROUP, 1
         self.background_peak = math.inf
@@ -63,23 +72,25 @@ class ExecutionPlan:
         self._phases: list[int] = []
         self._biases: list[tuple[int, np.ndarray]] = []
         self._constant_size = max(padded(layer.channels) for layer in layers)  # the row of zeros
-        self._maps: list[np.ndarray] = []
+        starts = np.cumsum([0, *(math.prod(side + 2 * MARGIN for side in layer.shape) for layer in layers)])
+        self._background = untouched_zeros(starts[-1], np.int32)
+        self.background_cells = slice(starts[1], starts[self.score_steps.stop])
 
         kinds = background_kinds(layers[: self.score_steps.stop])
         # Pillars reach nearly every cell of a deep head, so large tiles waste little there.
         deep_head = {layer for term in score_terms for layer in (term, *term.sources) if any(radii.values())}
-        for layer in layers:
-            self._add_map(layer, kinds.get(layer))
+        for layer, start in zip(layers, starts, strict=False):
+            self._add_map(layer, start, kinds.get(layer))
             self._add_step(layer, at_candidates=layer in radii, large_tiles=layer in deep_head)
             self._step[layer]["radius"] = radii.get(layer, 0)
         read_later = {source for layer in radii for source in layer.sources if source not in radii}
         self.rows = self._share_rows(layers, kept={*terms, *read_later})
         reads, phases = np.array(self._reads, layout.READ), np.array(self._phases, np.int64)
-        self.tables = layout.Tables(self.steps, phases, reads, self._packer.pack(), np.concatenate(self._maps))
+        self.tables = layout.Tables(self.steps, phases, reads, self._packer.pack(), self._background)
         self.constants = np.zeros(self._constant_size, np.float32)
         for offset, bias in self._biases:
             self.constants[offset : offset + len(bias)] = bias
-        del self._step, self._maps
+        del self._step
 
     def _reserve_constants(self, size: int) -> int:
         self._constant_size += size
@@ -91,18 +102,21 @@ class ExecutionPlan:
             values.append(layer.scales)
         elif isinstance(layer, Convolution) and layer.weight_scales is not None:
             values.append(layer.weight_scales * (layer.sources[0].byte_scale or 1))
-        constants = pad_channels(np.array(values)).reshape(-1)
+        return self._add_constants(*values)
+
+    def _add_constants(self, *rows: np.ndarray) -> int:
+        constants = pad_channels(np.array(rows)).reshape(-1)
         self._biases.append((self._reserve_constants(len(constants)), constants))
         return self._biases[-1][0]
 
-    def _add_map(self, layer: Layer, kinds: tuple[Kinds, ...] | None) -> None:
+    def _add_map(self, layer: Layer, start: int, kinds: tuple[Kinds, ...] | None) -> None:
         step, (height, width), channels = self._step[layer], layer.shape, padded(layer.channels)
         step["height"], step["width"], step["channels"] = height, width, channels
         packed = layer.byte_scale is not None and not (isinstance(layer, Convolution) and layer.projection)
         row_size = padded(channels // 4) if packed else channels
         step["packed"], step["row_size"] = packed, row_size
-        step["map"] = sum(map(len, self._maps)) + MARGIN * (width + 2 * MARGIN) + MARGIN
-        cells = np.zeros((height + 2 * MARGIN, width + 2 * MARGIN), np.int32)
+        step["map"] = start + MARGIN * (width + 2 * MARGIN) + MARGIN
+        cells = np.ndarray((height + 2 * MARGIN, width + 2 * MARGIN), np.int32, self._background[start:])
         if kinds and layer.sources:
             rows, columns = kinds
             examples = (rows.examples[:, None] * width + columns.examples).reshape(-1)
@@ -110,7 +124,6 @@ class ExecutionPlan:
             kind = rows.of_position[:, None] * len(columns.examples) + columns.of_position
             cells[MARGIN:-MARGIN, MARGIN:-MARGIN] = first + kind * (row_size // GROUP)
             self.examples.append((first, examples))
-        self._maps.append(cells.reshape(-1))
         step["span"], self.span_count = self.span_count + MARGIN, self.span_count + len(cells)
 
     def _add_step(self, layer: Layer, at_candidates: bool, large_tiles: bool) -> None:
@@ -121,8 +134,10 @@ class ExecutionPlan:
             case Input():
                 step["kind"] = layout.INPUT_STEP
             case Sum():
-                step["kind"] = layout.SUM
+                step["kind"] = layout.ROUND if isinstance(layer, Rounded) else layout.SUM
                 self._add_reads(layer, with_weights=True)
+            case UpperBound():
+                self._add_bound(layer)
             case Convolution():
                 if at_candidates or (scheme := _choose_scheme(layer, large_tiles)) is None:
                     self._add_direct(layer)
@@ -174,6 +189,18 @@ class ExecutionPlan:
             self.scratch_size = max(self.scratch_size, int(step["block"] * step["hidden"]))
         else:
             step["skips_zeros"] = any(isinstance(source, Input) for source in layer.sources)
+
+    def _add_bound(self, layer: UpperBound) -> None:
+        assert layer.projection is not None
+        assert layer.weight_scales is not None
+        step, projection = self._step[layer], layer.projection
+        self._add_reads(layer, with_weights=True)
+        step["kind"], step["block"] = layout.BOUND, _PROJECTED_CELLS
+        step["depth"], step["hidden"] = map(padded, layer.weights[0].shape[2:])
+        step["bias"] = self._add_constants(np.zeros_like(layer.bias), layer.weight_scales, layer.bias)
+        step["projection"] = self._packer.add_matrix(projection.weights[0][0, 0])
+        step["projection_bias"] = self._add_constants(projection.bias, layer.gains)
+        self.scratch_size = max(self.scratch_size, int(step["block"] * step["hidden"]))
 
     def _add_tiled(self, layer: Convolution, scheme: int) -> None:
         step, sources = self._step[layer], [self._step[source] for source in layer.sources]

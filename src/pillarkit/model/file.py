@@ -18,6 +18,7 @@ from pillarkit.core.checks import as_array, check_fraction
 from pillarkit.core.files import StrPath, write_atomically
 from pillarkit.core.notes import InputError, Note
 from pillarkit.model.description import Description
+from pillarkit.model.parts import has_integers
 from pillarkit.model.shapes import check_network, network_input
 
 FORMAT_VERSION = 2
@@ -109,7 +110,8 @@ class Model:
 
     @property
     def is_quantized(self) -> bool:
-        return any(node.op_type == "DequantizeLinear" for node in self.network.graph.node)
+        """Whether the network has int8 layers."""
+        return has_integers(self.network)
 
     def with_range(self, point_range: ArrayLike) -> Self:
         """Return the same model over another range: low x, y, z, high x, y, z. Four numbers keep its z range."""

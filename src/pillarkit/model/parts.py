@@ -21,6 +21,10 @@ MAX_CELLS = 4096 * 4096
 _Z_REACH = 500.0  # metres above and below a grid that does not limit z; only corrupt points lie further
 
 
+def has_integers(network: onnx.ModelProto) -> bool:
+    return any(node.op_type == "DequantizeLinear" for node in network.graph.node)
+
+
 def _as_lists(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -255,6 +259,11 @@ class Refinement(Part):
         if len(graph.graph.output) != 1 or any(map(uses_external_data, graph.graph.initializer)):
             raise ValueError("the second stage's network must have one output and hold its own weights")
         return graph
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the network has int8 layers."""
+        return has_integers(self.graph())
 
     def with_graph(self, graph: onnx.ModelProto) -> Self:
         return self.replace(network=base64.b64encode(graph.SerializeToString()).decode())

@@ -17,6 +17,7 @@ from pillarkit.engine.layers import Convolution, Layer, in_order
 from pillarkit.model import Model
 from pillarkit.quantization.calibration import measure_layers
 from pillarkit.quantization.scans import no_points_in_range, with_sweeps
+from pillarkit.quantization.second_stage import quantize_second_stage
 from pillarkit.quantization.writer import can_be_integer, write_model
 
 FLOAT_SHARE = 0.3
@@ -29,7 +30,7 @@ _NOTICEABLE = 0.03  # a layer stays in float if its share of the error is this m
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized model, its numbers of int8 and float convolutions, and the float ones' share of the work."""
+    """A quantized model, its first stage's int8 and float convolutions, and the float ones' share of the work."""
 
     model: Model
     integer_layers: int
@@ -44,12 +45,13 @@ def quantize(
     float_share: float = FLOAT_SHARE,
     sensor: Sensor | None = None,
 ) -> Quantized:
-    """Quantize a model's network to 8-bit weights and 7-bit activations. The encoder stays in float.
+    """Quantize a model's networks to 8-bit weights and 7-bit activations. The encoder stays in float.
 
     Args:
         model: As for `Detector`. Its graph must be one that the sparse engine runs.
         scans: Some 20 to 100 scans like those that the model will meet, with objects in them.
-        float_share: How much of the work may stay in float, for the layers that lose most by quantizing.
+        float_share: How much of the first stage's work may stay in float, for the layers that lose most by quantizing.
+        sensor: As for `Detector`.
     """
     float_share = check_fraction("float_share", float_share)
     detector = Detector(model, backend="cpu", sensor=sensor)
@@ -60,7 +62,8 @@ def quantize(
     # These are copies, since a head's convolution may also be read by another layer or head.
     heads = tuple(replace(last_convolution(parts)) for parts in score_outputs + box_outputs)
     layers = in_order(heads)
-    encoded = [pillars for pillars in map(detector.encode, with_sweeps(detector, scans)) if len(pillars.coords)]
+    clouds = list(with_sweeps(detector, scans))
+    encoded = [pillars for pillars in map(detector.encode, clouds) if len(pillars.coords)]
     if not encoded:
         raise no_points_in_range(source)
 
@@ -82,7 +85,10 @@ def quantize(
         integer = [layer for layer in integer if layer not in sensitive]
 
     in_float = [cost for layer, cost in work.items() if layer not in integer]
-    return Quantized(write_model(source, heads, ranges, integer), len(integer), len(in_float), sum(in_float) / total)
+    quantized = write_model(source, heads, ranges, integer)
+    if source.description.refinement:
+        quantized = quantized.replace(refinement=quantize_second_stage(detector, clouds))
+    return Quantized(quantized, len(integer), len(in_float), sum(in_float) / total)
 
 
 def _work(layer: Convolution, cells: float) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from pillarkit.engine.layers import Convolution, Input, Layer, Parts, Sum, in_order, refuse_layer
 from pillarkit.model import Model
@@ -32,14 +33,23 @@ def can_be_integer(layer: Layer) -> bool:
 
 def write_model(model: Model, heads: Parts, ranges: Mapping[Layer, ChannelRanges], integer: Collection[Layer]) -> Model:
     """Return `model` with the network that ends in `heads`, and with the convolutions in `integer` quantized."""
-    description, canvas = model.description, network_input(model.network).name
-    output_names = dict(zip(heads, description.head.outputs, strict=True))
+    names = dict(zip(heads, model.description.head.outputs, strict=True))
+    network = write_network(network_input(model.network).name, names, ranges, integer)
+    network.metadata_props.extend(model.network.metadata_props)
+    return Model.assemble(network, **dict(model.description))
+
+
+def write_network(
+    canvas: str, output_names: Mapping[Layer, str], ranges: Mapping[Layer, ChannelRanges], integer: Collection[Layer]
+) -> onnx.ModelProto:
+    """Write the graph from the input `canvas` to the layers of `output_names`."""
+    layers = in_order(tuple(output_names))
     quantized = {source for layer in integer for source in layer.sources}
     graph = GraphBuilder()
     floats: dict[Layer, _Value] = {}
     rounded: dict[Layer, _Value] = {}
 
-    for number, layer in enumerate(in_order(heads)):
+    for number, layer in enumerate(layers):
         name, ones = output_names.get(layer, f"layer{number}"), np.ones(layer.channels)
         background = ranges[layer].background
         scales = ranges[layer].scales(_TOP, _HEADROOM) if layer in quantized else ones
@@ -64,9 +74,7 @@ def write_model(model: Model, heads: Parts, ranges: Mapping[Layer, ChannelRanges
             value = graph.node("DequantizeLinear", [value, _ONE, _ZERO], f"{name}.rounded")
             rounded[layer] = _Value(value, scales, background)
 
-    network = graph.model(canvas, description.encoder.channels, description.output_channels)
-    network.metadata_props.extend(model.network.metadata_props)
-    return Model.assemble(network, **dict(description))
+    return graph.model(canvas, layers[0].channels, {name: layer.channels for layer, name in output_names.items()})
 
 
 def _write_convolution(

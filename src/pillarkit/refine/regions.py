@@ -16,12 +16,22 @@ from pillarkit.ops import roiaware_pool3d
 
 # The outputs are seven box terms, then these two logits.
 SCORE, FLIP, OUTPUTS = 7, 8, 9
+_SMALLEST_SIDE = 0.1  # metres; an int8 network takes a smaller box to have this size
 _TERM_UNIT, _LARGEST_TERM, _LARGEST_LOGIT = 0.1, 2, 30
 
 
 def input_channels(refinement: Refinement, classes: int) -> int:
     """Count the inputs: four for each height cell, three log sizes, a one-hot class, and a constant 1."""
     return 4 * refinement.cells[2] + 3 + classes + 1
+
+
+def without_negative_values(refinement: Refinement, classes: int) -> np.ndarray:
+    """Return an invertible matrix that the network's input can be multiplied by to leave no value below 0."""
+    matrix, sizes = np.eye(input_channels(refinement, classes), dtype=np.float32), 4 * refinement.cells[2]
+    for occupied in range(0, sizes, 4):
+        matrix[occupied, occupied + 1 : occupied + 4] = 1  # offsets run from -1 to 1
+    matrix[-1, sizes : sizes + 3] = -math.log(_SMALLEST_SIDE)
+    return matrix
 
 
 def describe(

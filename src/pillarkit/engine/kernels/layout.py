@@ -27,7 +27,8 @@ MAX_BLOCK = 192  # cells or tiles in one task
 LOW, HIGH = 0, 1  # columns of `spans`; HIGH is one past the end
 EMPTY_SPAN = (2**30, -(2**30))
 
-INPUT_STEP, SUM, DIRECT, TILED, INTEGER = range(1, 6)  # the kinds of step; 0 is a step that was never filled in
+# The kinds of step; 0 is a step that was never filled in.
+INPUT_STEP, SUM, DIRECT, TILED, INTEGER, ROUND, BOUND = range(1, 8)
 
 STEP = np.dtype(
     [
@@ -54,7 +55,7 @@ STEP = np.dtype(
         ("first_phase", "i8"),
         ("first_source", "i8"),  # sources, as reads with no offset
         ("sources", "i8"),
-        ("depth", "i8"),  # TILED: the channels of all sources. INTEGER: the GCD of the sources' channel counts
+        ("depth", "i8"),  # TILED, BOUND: the input channels. INTEGER: the GCD of the sources' channel counts
         ("skips_zeros", "i8"),  # DIRECT: whether most reads find the row of zeros
         ("skips_inputs", "i8"),  # DIRECT: whether its product looks for zeros within rows
         ("weights", "i8"),  # TILED: the offset of the transformed weights
@@ -103,7 +104,6 @@ class ScanMemory(NamedTuple):
     spans: np.ndarray
     items: np.ndarray  # the cells or tiles that each phase has to compute
     counts: np.ndarray  # how many of them there are
-    line: np.ndarray  # scratch for one row of a map
     counters: np.ndarray  # for each step: the tasks that are done, then those claimed from each thread's share
 
 

@@ -4,6 +4,7 @@ Its three forms share one inner loop. They take floats, bytes or 16-bit integers
 of float32 arrays.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,8 +27,8 @@ from pillarkit._cpu.emit import (
 )
 from pillarkit._cpu.jit import subroutine
 from pillarkit._cpu.simd import CACHE_LINE
-from pillarkit._cpu.target import IS_ARM, LANES
-from pillarkit.engine.kernels.dot import SUMS, emit_dot, emit_pair_dot, emit_scaled
+from pillarkit._cpu.target import DOT, IS_ARM, LANES
+from pillarkit.engine.kernels.dot import SUMS, emit_dot, emit_pair_dot
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS
 
 # Columns of a table of arena offsets: a row's input, the values that its sums start from, and its result.
@@ -36,7 +37,8 @@ INPUT, START, RESULT = range(3)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INDEX = ir.IntType(64)
 _PANEL_INDICES = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4))  # shifts and sizes
-_WIDTHS = range(math.gcd(PANEL, GROUP), PANEL + 1, GROUP)  # the last panel may be narrow
+_STRIP = math.gcd(PANEL, GROUP)
+_WIDTHS = range(_STRIP, PANEL + 1, GROUP)  # the last panel may be narrow
 
 
 @subroutine
@@ -174,11 +176,7 @@ def _byte_groups(
         (results, bias, scales), entries, packed_weights = _emit_arrays(context, builder, signature, args)
         groups, offset, depth, width, pieces = cgutils.unpack_tuple(builder, args[4])
         values, panel = emit_data(context, builder, arena, args[0]), builder.gep(packed_weights, [offset])
-        floors = emit_splat(builder, args[5], LANES)
-
-        def scaled(total: Any, column: int) -> Any:
-            return emit_scaled(builder, total, scales, bias, _INDEX(column))
-
+        floors = emit_splat(builder, args[5], _STRIP)
         for block, group in emit_blocks(builder, SUMS, width, groups):
             rows = block.table_rows(entries, group, builder.add(pieces, _INDEX(1)))
             block.start(lambda row, column: SUMS(None))
@@ -188,15 +186,18 @@ def _byte_groups(
                     emit_dot, block.addresses(values, rows, builder.add(piece.index, _INDEX(1))), own_weights, depth
                 )
             targets = block.addresses(results, rows, _INDEX(0))
-            with builder.if_else(args[6]) as (as_bytes, as_floats):
-                with as_bytes:
-                    for result, column, total in block.totals(targets):
-                        emit_store_bytes(builder, result, _INDEX(column // 4), scaled(total, column))
-                with as_floats:
-                    for result, column, total in block.totals(targets):
-                        emit_store(
-                            builder, result, _INDEX(column), emit_maximum(builder, floors, scaled(total, column))
-                        )
+            for column in range(0, block.width, _STRIP):
+                # Whole strips, with their factors loaded first, leave an in-order core other work while it waits.
+                factors = [emit_load(builder, data, _INDEX(column), _STRIP) for data in (scales, bias)]
+                floats = [builder.sitofp(total, floors.type) for total in block.strip_totals(column)]
+                results_of = list(zip(targets, (emit_fma(builder, row, *factors) for row in floats), strict=True))
+                with builder.if_else(args[6]) as (as_bytes, as_floats):
+                    with as_bytes:
+                        for result, row in results_of:
+                            emit_store_bytes(builder, result, _INDEX(column // 4), row)
+                    with as_floats:
+                        for result, row in results_of:
+                            emit_store(builder, result, _INDEX(column), emit_maximum(builder, floors, row))
 
     indices = (types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 5))
     return types.void(arena, table, weights, *indices, types.float32, types.boolean), emit
@@ -251,6 +252,9 @@ class _Block:
 
     def accumulate(self, step: Callable[..., Any], inputs: list, panel: Any, depth: Any, ahead: Any = None) -> None:
         builder = self._builder
+        if DOT == "sdot" and step is emit_dot:
+            self._accumulate_by_lane(inputs, panel, depth)
+            return
         with cgutils.for_range(builder, depth) as loop:
             if ahead is not None:
                 emit_prefetch(builder, ahead, builder.mul(loop.index, _INDEX(CACHE_LINE)), level=2)
@@ -260,6 +264,29 @@ class _Block:
                 value = emit_splat(builder, builder.load(builder.gep(source, [loop.index])), LANES)
                 for factor, total in zip(factors, sums, strict=True):
                     builder.store(step(builder, value, factor, builder.load(total)), total)
+
+    def _accumulate_by_lane(self, inputs: list, panel: Any, depth: Any) -> None:
+        """Load a whole register of each input. SDOT can take any lane of it, which saves an instruction for each."""
+        builder = self._builder
+        with cgutils.for_range_slice(builder, _INDEX(0), depth, _INDEX(LANES)) as (first, _):
+            words = [builder.bitcast(emit_load(builder, source, first, LANES), SUMS) for source in inputs]
+            weight_rows = builder.gep(panel, [builder.mul(first, _INDEX(self.width))])
+            for lane, (place, column) in itertools.product(range(LANES), enumerate(self._columns)):
+                factor = emit_load(builder, weight_rows, _INDEX(lane * self.width + column), LANES)
+                for own, sums in zip(words, self._sums, strict=True):
+                    value = builder.shuffle_vector(own, own, SUMS([lane] * LANES))
+                    builder.store(emit_dot(builder, value, factor, builder.load(sums[place])), sums[place])
+
+    def strip_totals(self, column: int) -> Iterator[Any]:
+        """Yield each row's _STRIP sums from `column` on, as one vector."""
+        builder = self._builder
+        for sums in self._sums:
+            parts = [builder.load(total) for total in sums[column // LANES : (column + _STRIP) // LANES]]
+            while len(parts) > 1:
+                lanes = 2 * parts[0].type.count
+                both = ir.VectorType(ir.IntType(32), lanes)(list(range(lanes)))
+                parts = [builder.shuffle_vector(*pair, both) for pair in zip(parts[::2], parts[1::2], strict=True)]
+            yield parts[0]
 
     def totals(self, results: list) -> Iterator[tuple[Any, int, Any]]:
         for result, sums in zip(results, self._sums, strict=True):

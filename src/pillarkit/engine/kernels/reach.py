@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pillarkit._cpu.jit import inline, subroutine
+from pillarkit._cpu.simd import load, lowest_bit, true_bits, where
 from pillarkit.engine.kernels.layout import (
     EMPTY_SPAN,
     GROUP,
@@ -19,6 +20,8 @@ from pillarkit.engine.kernels.layout import (
 )
 from pillarkit.engine.kernels.schemes import TILE_SIDES
 
+RUN = 16  # cells that are looked at together; it is less than two margins, so a run may start at any cell
+
 
 @inline
 def widen_span(spans: np.ndarray, row: int, low: int, high: int) -> None:
@@ -26,15 +29,10 @@ def widen_span(spans: np.ndarray, row: int, low: int, high: int) -> None:
 
 
 @inline
-def _maximum_into_line(line: np.ndarray, index: np.ndarray, start: int, low: int, high: int) -> None:
-    for cell in range(low, high):
-        line[np.uintp(cell)] = max(line[np.uintp(cell)], index[np.uintp(start + cell)])
-
-
-@inline
-def _clear_line(line: np.ndarray, low: int, high: int) -> None:
-    for cell in range(low, high):
-        line[np.uintp(cell)] = 0
+def larger_rows(index: np.ndarray, place: int, rows: Any) -> Any:
+    """Return the larger of `rows` and the row numbers of the next RUN cells. Active cells have the largest."""
+    own = load(index, place, RUN)
+    return where(own > rows, own, rows)
 
 
 @subroutine
@@ -51,7 +49,7 @@ def choose_work(step: Any, tables: Tables, memory: ScanMemory, cells: np.ndarray
     else:
         _activate_reached(step, tables.phases, tables.reads, memory)
     if step.kind == TILED:
-        memory.counts[step.first_phase] = _lay_tiles(step, index, spans, memory.items, memory.line)
+        memory.counts[step.first_phase] = _lay_tiles(step, index, spans, memory.items)
 
 
 @inline
@@ -79,9 +77,13 @@ def _activate_cells(step: Any, cells: np.ndarray, memory: ScanMemory) -> None:
 
 @inline
 def _activate_reached(step: Any, phases: np.ndarray, reads: np.ndarray, memory: ScanMemory) -> None:
-    index, spans, items, counts, line = memory.maps, memory.spans, memory.items, memory.counts, memory.line
+    index, spans, items, counts = memory.maps, memory.spans, memory.items, memory.counts
     period, stride, first_active = step.period, step.step, step.first_active
     row, row_size = step.first_row, step.row_size // GROUP
+    run_columns = strided_bits = 0
+    reciprocal = -(-256 // stride)  # to divide a multiple of the stride in a run by it
+    for bit in range(0, RUN, stride):
+        run_columns, strided_bits = run_columns + 1, strided_bits | 1 << bit
     for phase in range(period * period):
         phase_y, phase_x = phase // period, phase % period
         own_reads = range(phases[step.first_phase + phase], phases[step.first_phase + phase + 1])
@@ -98,13 +100,20 @@ def _activate_reached(step: Any, phases: np.ndarray, reads: np.ndarray, memory: 
             if first >= stop:
                 continue
             place, target = source_y * step.source_pitch, step.map + y * (step.width + 2 * MARGIN) + phase_x
-            _clear_line(line, first * stride, (stop - 1) * stride + 1)
-            for number in own_reads:
-                _maximum_into_line(line, index, reads[number].map + place, first * stride, (stop - 1) * stride + 1)
-            for column in range(first, stop):
-                if line[np.uintp(column * stride)] >= first_active:
-                    items[np.uintp(item), SOURCE_PLACE] = place + column * stride
-                    items[np.uintp(item), TARGET] = index[np.uintp(target + column * period)] = row
+            for column in range(first, stop, run_columns):
+                start = place + column * stride
+                rows = load(index, reads[own_reads.start].map + start, RUN)
+                for number in range(own_reads.start + 1, own_reads.stop):
+                    rows = larger_rows(index, reads[number].map + start, rows)
+                reached = (
+                    true_bits(rows >= first_active) & strided_bits & ((1 << min((stop - column) * stride, RUN)) - 1)
+                )
+                while reached:
+                    offset = lowest_bit(reached)
+                    reached &= reached - 1
+                    cell = target + (column + (offset * reciprocal >> 8)) * period
+                    items[np.uintp(item), SOURCE_PLACE] = start + offset
+                    items[np.uintp(item), TARGET] = index[np.uintp(cell)] = row
                     item += 1
                     row += row_size
             widen_span(spans, step.span + y, first * period + phase_x, (stop - 1) * period + phase_x + 1)
@@ -112,20 +121,22 @@ def _activate_reached(step: Any, phases: np.ndarray, reads: np.ndarray, memory: 
 
 
 @inline
-def _lay_tiles(step: Any, index: np.ndarray, spans: np.ndarray, items: np.ndarray, line: np.ndarray) -> int:
+def _lay_tiles(step: Any, index: np.ndarray, spans: np.ndarray, items: np.ndarray) -> int:
     """Cover the active cells with strips of tiles, each from the first uncovered column. Return the tile count."""
     side, period, pitch, item = TILE_SIDES[step.scheme], step.period, step.width + 2 * MARGIN, step.first_item
     for y in range(0, step.height, side):
         x, stop = EMPTY_SPAN
         for row in range(step.span + y, step.span + y + side):
             x, stop = min(x, spans[row, LOW]), max(stop, spans[row, HIGH])
-        _clear_line(line, x, stop)
-        for below in range(side):
-            _maximum_into_line(line, index, step.map + (y + below) * pitch, x, stop)
         while x < stop:
-            if line[np.uintp(x)] < step.first_active:
-                x += 1
+            rows = load(index, step.map + y * pitch + x, RUN)
+            for below in range(1, side):
+                rows = larger_rows(index, step.map + (y + below) * pitch + x, rows)
+            active = true_bits(rows >= step.first_active)
+            if not active:
+                x += RUN
                 continue
+            x += lowest_bit(active)
             x -= x % period
             items[item, SOURCE_PLACE] = (y // period * step.source_pitch + x // period) * step.step
             items[item, TARGET] = step.map + y * pitch + x

@@ -3,8 +3,9 @@
 import numpy as np
 
 from pillarkit._cpu.jit import kernel
-from pillarkit._cpu.simd import load, splat, store, true_bits
+from pillarkit._cpu.simd import load, lowest_bit, splat, store, true_bits
 from pillarkit.engine.kernels.atomics import increment, wait_for
+from pillarkit.engine.kernels.bounds import bound_cells, round_cells
 from pillarkit.engine.kernels.compute import (
     TaskMemory,
     add_cells,
@@ -15,6 +16,7 @@ from pillarkit.engine.kernels.compute import (
     store_group,
 )
 from pillarkit.engine.kernels.layout import (
+    BOUND,
     DIRECT,
     EMPTY_SPAN,
     GROUP,
@@ -23,6 +25,7 @@ from pillarkit.engine.kernels.layout import (
     INTEGER,
     LOW,
     MARGIN,
+    ROUND,
     ROWS,
     SUM,
     TILED,
@@ -30,8 +33,7 @@ from pillarkit.engine.kernels.layout import (
     Tables,
     ThreadMemory,
 )
-from pillarkit.engine.kernels.product import multiply
-from pillarkit.engine.kernels.reach import choose_work, widen_span
+from pillarkit.engine.kernels.reach import RUN, choose_work, larger_rows, widen_span
 
 COUNTER_SPACING = 8  # each counter has a cache line of its own
 
@@ -126,7 +128,11 @@ def run_steps(
                 elif step.kind == TILED:
                     sources = reads[step.first_source : step.first_source + step.sources]
                     convolve_tiles(step, sources, own, task_memory)
-                if step.hidden:
+                elif step.kind == ROUND:
+                    round_cells(own_reads[0], own, task_memory)
+                if step.kind == BOUND:
+                    bound_cells(step, own_reads[0], own, task_memory)
+                elif step.hidden:
                     project(step, own, task_memory)
             elif number + 1 < stop:
                 choose_work(steps[number + 1], tables, memory, cells, use_cells)
@@ -156,14 +162,24 @@ def mark_cells(
         low, high = (0, width) if everywhere else EMPTY_SPAN
         for term in range(len(terms)):
             low, high = min(low, spans[terms[term].span + y, LOW]), max(high, spans[terms[term].span + y, HIGH])
-        for x in range(low, high):
-            place, reached = y * (width + 2 * MARGIN) + x, False
-            for channel in range(0, channels, GROUP):
-                total = load(padding, channel, GROUP)
-                for term in range(len(terms)):
-                    total = total + load(arena, index[np.uintp(terms[term].map + place)] * GROUP + channel, GROUP)
-                reached |= true_bits(total >= limit) != 0
-            marks[y, x] = reached
+        for first in range(low, high, RUN):
+            start = y * (width + 2 * MARGIN) + first
+            rows = load(index, terms[0].map + start, RUN)
+            for term in range(1, len(terms)):
+                rows = larger_rows(index, terms[term].map + start, rows)
+            wanted = (-1 if everywhere else true_bits(rows >= terms[0].first_active)) & (
+                1 << min(high - first, RUN)
+            ) - 1
+            while wanted:
+                offset, reached = lowest_bit(wanted), False
+                wanted &= wanted - 1
+                for channel in range(0, channels, GROUP):
+                    total = load(padding, channel, GROUP)
+                    for term in range(len(terms)):
+                        row = index[np.uintp(terms[term].map + start + offset)]
+                        total = total + load(arena, row * GROUP + channel, GROUP)
+                    reached |= true_bits(total >= limit) != 0
+                marks[y, first + offset] = reached
 
 
 @kernel
@@ -176,17 +192,3 @@ def sum_terms(terms: np.ndarray, arena: np.ndarray, index: np.ndarray, cells: np
             for term in range(len(terms)):
                 total = total + load(arena, index[terms[term].map + place] * GROUP + channel, GROUP)
             store(out, number * channels + channel, total)
-
-
-@kernel
-def run_products(arena: np.ndarray, maps: int, table: np.ndarray, products: np.ndarray, weights: np.ndarray) -> None:
-    """Run dense matrix products one after another, for the second stage's network.
-
-    A row of `products` holds the first row in `table`, the cells of a map, the matrix's offset, its two sides, and
-    whether a ReLU follows.
-    """
-    for number in range(len(products)):
-        first, cells, matrix = products[number, 0], products[number, 1], products[number, 2]
-        rows = -(-maps * cells // ROWS) * ROWS  # whole groups, or `multiply` would write to the shared table
-        floor = np.float32(0 if products[number, 5] else -np.inf)
-        multiply(arena, table[first:], rows, weights, matrix, products[number, 3], products[number, 4], floor)
