@@ -45,8 +45,17 @@ def test_both_stages_go_on(tmp_path):
         assert {int(moments["step"]) for moments in adam["state"].values()} == {total}
 
 
-@pytest.mark.parametrize(("name", "start"), [("format-1-fresh", None), ("format-1-from-bundled", "bundled")])
-def test_runs_from_before_the_height_bands_go_on(tmp_path, name, start):
+@pytest.mark.parametrize("release", ["format-1", "format-1-bands"])
+@pytest.mark.parametrize("start", [None, "bundled"])
+def test_runs_of_earlier_networks_go_on(tmp_path, release, start):
+    assert_goes_on(tmp_path, f"{release}-from-{start}" if start else f"{release}-fresh", start)
+
+
+def test_a_run_from_the_earlier_permissive_model_goes_on(tmp_path):
+    assert_goes_on(tmp_path, "format-1-bands-from-permissive", "permissive")
+
+
+def assert_goes_on(tmp_path, name, start):
     """Their checkpoints are too large to keep, so each is rebuilt from the settings and the shapes that it had."""
     stored = json.loads((STORED.parent / f"{name}.json").read_text())
     options = Options(start_from=start, steps=1, refine=False, simulate=False, batch_size=1, workers=0)
@@ -66,7 +75,7 @@ def layout_of(network):
 
 
 @pytest.mark.parametrize(
-    ("preset", "layout"), [("bundled", 0x69D055D7), ("standard", 0x969DFD3A), ("article", 0x969DFD3A)]
+    ("preset", "layout"), [("bundled", 0xC2D9A68F), ("standard", 0x969DFD3A), ("article", 0x969DFD3A)]
 )
 def test_presets_keep_the_layout_that_their_checkpoints_have(preset, layout):
     setup = setup_for(all_labels(read_frames(STORED / "data")), Options(preset=preset))

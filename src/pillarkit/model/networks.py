@@ -40,9 +40,10 @@ class NetworkBuilder:
         weight = self.initial_weight((channels, inputs, *shape), inputs * math.prod(shape))
         return self._layer("Conv", source, weight, channels, stride=1)
 
-    def up(self, source: str, channels: int, stride: int) -> str:
+    def up(self, source: str, channels: int, stride: int, plus: str | None = None) -> str:
+        """A transposed convolution. The map `plus` is added before the ReLU."""
         weight = self.initial_weight((self._channels[source], channels, stride, stride), self._channels[source])
-        return self._layer("ConvTranspose", source, weight, channels, stride)
+        return self._layer("ConvTranspose", source, weight, channels, stride, plus=plus)
 
     def concat(self, *sources: str) -> str:
         return self._node("Concat", list(sources), sum(self._channels[name] for name in sources), axis=1)
@@ -65,12 +66,21 @@ class NetworkBuilder:
     def initial_head(self, name: str, shape: tuple[int, ...]) -> list[np.ndarray]:
         return head_weights(self.rng, shape, is_class=name == "cls")
 
-    def _layer(self, operator: str, source: str, weight: np.ndarray, channels: int, stride: int, pad: int = 0) -> str:
+    def _layer(
+        self,
+        operator: str,
+        source: str,
+        weight: np.ndarray,
+        channels: int,
+        stride: int,
+        pad: int = 0,
+        plus: str | None = None,
+    ) -> str:
         options: dict[str, Any] = {"kernel_shape": weight.shape[2:], "strides": [stride] * 2, "pads": [pad] * 4}
         product = self._node(operator, [source, weight], channels, **options)
         norm = self.initial_norm(operator, weight, stride)
         normed = self._node("BatchNormalization", [product, *norm], channels, epsilon=NORM_EPSILON)
-        return self._node("Relu", [normed], channels)
+        return self._node("Relu", [self._node("Add", [normed, plus], channels) if plus else normed], channels)
 
     def _node(self, operator: str, inputs: list[Any], channels: int, name: str = "", **attributes: Any) -> str:
         name = name or f"{operator.lower()}{len(self._graph.nodes)}"
@@ -98,8 +108,9 @@ def compact_backbone(graph: NetworkBuilder) -> str:
     fine = graph.conv(graph.source, 32, stride=2, repeat=2)
     middle = graph.conv(fine, 64, stride=2, repeat=3)
     coarse = graph.conv(middle, 128, stride=2, repeat=3)
-    joined = graph.conv(graph.concat(middle, graph.up(coarse, 64, 2)), 64, repeat=2)
-    return graph.concat(fine, graph.up(joined, 64, 2))
+    # Pillars reach the most cells after the coarse level, so the way up is kept short and narrow.
+    joined = graph.conv(graph.up(coarse, 64, 2, plus=middle), 64)
+    return graph.concat(fine, graph.up(joined, 32, 2))
 
 
 def refinement_network(channels: int, shape: tuple[int, int], outputs: int, seed: int) -> onnx.ModelProto:

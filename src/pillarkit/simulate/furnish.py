@@ -38,7 +38,7 @@ def draw(rng: Random, mix: Mix) -> Maker:
 
 def random_fleet(rng: Random) -> Mix:
     """Choose the vehicles of one place. Cars are small in some countries and large in others."""
-    large, heavy = rng.choice((0.05, 0.1, 0.6, 0.9, 0.95)), rng.choice((0.02, 0.05, 0.1, 0.3))
+    large, heavy = rng.choice((0.05, 0.3, 0.8, 0.95, 0.95)), rng.choice((0.02, 0.05, 0.1, 0.3))
     return {
         vehicles.small_car: 1 - large,
         vehicles.large_car: large,

@@ -42,7 +42,7 @@ def small_car(rng: Random) -> Thing:
 def large_car(rng: Random) -> Thing:
     """Make a car of the kinds that are common in America and China."""
     styles = (_HATCHBACK, _SALOON, _COUPE, _PEOPLE_CARRIER, _OFF_ROADER, _PICKUP)
-    return _car(rng, rng.choices(styles, (8, 38, 4, 8, 33, 9))[0], "Car", rng.betavariate(2.6, 1.8))
+    return _car(rng, rng.choices(styles, (8, 38, 4, 8, 33, 9))[0], "Car", rng.betavariate(2.6, 1.8), slack=0.1)
 
 
 def van(rng: Random) -> Thing:
@@ -54,8 +54,11 @@ def _paint(rng: Random) -> float:
     return math.exp(rng.uniform(math.log(0.006), math.log(0.05))) if rng.random() < 0.3 else rng.uniform(0.05, 0.6)
 
 
-def _car(rng: Random, style: _Style, name: str, bulk: float) -> Thing:
-    """`bulk`, from 0 to 1, is where the car's sides lie in the style's ranges."""
+def _car(rng: Random, style: _Style, name: str, bulk: float, slack: float = 0.0) -> Thing:
+    """`bulk`, from 0 to 1, is where the car's sides lie in the style's ranges.
+
+    `slack` widens and lengthens the label, as most data sets other than KITTI draw theirs.
+    """
     u = rng.uniform
     length, width, height = (
         low + (high - low) * min(max(bulk + rng.gauss(0, spread), 0), 1)
@@ -108,7 +111,7 @@ def _car(rng: Random, style: _Style, name: str, bulk: float) -> Thing:
     if rng.random() < 0.06:  # a roof box, a rack or a taxi's sign
         solids.append(standing(roof_x, 0, height, (u(0.2, 1.8), u(0.4, 0.9), u(0.1, 0.35)), CUSHION))
     solids += _wheels((0.31 * length, -0.3 * length), width + 0.02, u(0.56, 0.66) + 0.15 * (height > 1.65))
-    return Thing(solids, (length + 0.04, width + 0.03, height + 0.02), name)
+    return Thing(solids, (length + 0.04 + slack, width + 0.03 + slack, height + 0.02), name)
 
 
 def _wheels(axles: Triple, width: float, diameter: float) -> list[Solid]:

@@ -60,12 +60,12 @@ def _decorate_anywhere(
     voxels: Tensor, coords: Tensor, counts: Tensor, size: list[float], extent: list[float], names: str
 ) -> Tensor:
     padding, bounds = _padding(voxels, counts), make_grid(size, extent).bounds
-    points = voxels.to(working_type(voxels)).masked_fill(padding, 0)
+    points = voxels.to(working_type(voxels)).masked_fill(padding, 0).contiguous()
     # Axis by axis, since making a tensor of the sizes would wait for the device.
     axes = zip(coords.flip(1).to(points.dtype).unbind(1), bounds[1].tolist(), bounds[3].tolist(), strict=True)
     centres = torch.stack([cell * side + first for cell, side, first in axes], 1)
     offsets = _from_mean(points[..., :3], counts), points[..., :3] - centres[:, None]
-    return point_features(_table(voxels, names), points, *offsets).masked_fill(padding, 0)
+    return point_features(_table(voxels, names), points, *offsets).masked_fill(padding, 0).contiguous()
 
 
 def _decorate_cpu(

@@ -14,16 +14,16 @@ def point_features(table: Sequence[Sequence[int]], points: Tensor, from_mean: Te
     sources = {RAW: points, FROM_MEAN: from_mean, FROM_CENTER: from_center}
     if steps := [step for kind, step in table if kind == NEAR_HEIGHT]:
         heights = torch.arange(min(steps), max(steps) + 1, dtype=points.dtype, device=points.device)
-        bands = (1 - (points[..., 2:3] / HEIGHT_STEP - heights).abs()).relu()
+        bands = (1 - (points[..., 2] / HEIGHT_STEP - heights.view(-1, *[1] * (points.ndim - 1))).abs()).relu()
     channels: list[Tensor] = []
     for kind, column in table:
         if kind in (DISTANCE, LEADING_NORM):
             channels.append((points[..., :3] if kind == DISTANCE else torch.stack(channels[:3], -1)).norm(dim=-1))
         elif kind == NEAR_HEIGHT:
-            channels.append(bands[..., column - min(steps)])
+            channels.append(bands[column - min(steps)])
         else:
             channels.append(sources[kind][..., column])
-    return torch.stack(channels, -1)
+    return torch.stack(channels).movedim(0, -1)  # several times faster than stacking along the last axis
 
 
 def run_layers(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pillarkit._cpu.jit import inline, kernel
-from pillarkit._cpu.simd import fma, load, maximum, splat, store, where
+from pillarkit._cpu.simd import fma, load, maximum, splat, store, true_bits, where
 
 LANES = 16  # the channels must be a multiple of this
 
@@ -65,6 +65,8 @@ def _weight_gradient(
             at = pillars[point] * channels + channel
             left = load(gradient, at, LANES)
             share = where(_products(features, point, weight, channel) >= load(best, at, LANES), left, 0)
+            if not true_bits(share * share > 0):  # most points of a crowded pillar reach no maximum
+                continue
             store(gradient, at, left - share)
             for term in range(len(weight)):
                 row = term * channels + channel

@@ -13,7 +13,23 @@ from pillarkit.train.presets import PRESETS
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of `pillarkit train`, which docs/training.md describes. None means the preset's or the data's."""
+    """The options of `pillarkit train`. None means the preset's value or the data's.
+
+    Attributes:
+        preset, start_from: The network to train from nothing, or the model to fine-tune. Give one at most.
+        classes, rename: The classes to train, and new names for the labels' classes.
+        point_range: The range of the model, as for `Detector`.
+        sensor, intensity_max: The sensor of the dataset's scans, and the top of its intensity scale.
+        val: A folder of scans and labels to validate on, in place of some of the dataset's.
+        drives: A table of each scan's drive. Scans of long drives are shown less often.
+        teacher, teacher_classes, unlabelled: A model, the classes that it is trusted with, and scans for it to label.
+        steps, minutes: The length of the first stage's training. It ends at whichever comes first.
+        refine, refine_steps, refine_minutes: Whether to train a second stage, and for how long.
+        batch_size, rate: Scans or rows of crops in a step, and a factor on the learning rate.
+        simulate, simulated_share: Whether to add simulated objects and scans, and the share of those scans.
+        crop_size: The side of a crop in metres.
+        seed, device, precision, workers: The seed, torch's device, the number type, and processes that make batches.
+    """
 
     preset: str | None = None
     start_from: StrPath | None = None
@@ -77,7 +93,7 @@ class Reporter:
     """The progress callback of a run. Under torchrun it is called on rank 0 only. This base class does nothing."""
 
     def note(self, text: str) -> None:
-        pass
+        """Report a summary or a warning."""
 
     def progress(
         self, task: str, done: float, step: int | None = None, losses: Mapping[str, float] | None = None
@@ -85,4 +101,4 @@ class Reporter:
         """Report that the share `done` of a task, from 0 to 1, is finished."""
 
     def validation(self, task: str, step: int, report: Report) -> None:
-        pass
+        """Report the AP of the model as it is after `step`."""

@@ -21,7 +21,7 @@ MAX_OBJECT_SAMPLES = 20_000  # of each class
 # A few objects that are pasted often would be learned by heart, so a class with fewer than this is pasted less.
 _PLENTY, _PLENTY_BESIDE_SIMULATED = 100, 800
 _MODEL_LABELLED_SHARE = 0.25  # of the real scans that are drawn
-_SIMULATED_ROWS = 2  # of crops from one simulated scan, which takes longer to make than a real one
+_SIMULATED_ROWS = 3  # of crops from one simulated scan, which takes longer to make than a real one
 _MIN_USABLE_LABELS = 0.1
 
 
@@ -57,7 +57,7 @@ class TrainingPool:
                 "training on the simulator alone needs the bundled preset's network, simulation switched on, and "
                 f"classes among {', '.join(SIMULATED_CLASSES)}"
             )
-        share = options.simulated_share * bool(self._simulated) if frames else 1.0
+        share = (options.simulated_share if self._simulated else 0.0) if frames else 1.0
         self._simulated_chance = share / (share + (1 - share) * _SIMULATED_ROWS)
 
         objects = self._read_all(chances, reporter, np.random.default_rng(options.seed))

@@ -1,4 +1,4 @@
-"""What must stay the same when a run resumes, and how runs of release 0.2 resume."""
+"""What must stay the same when a run resumes, and how the runs of earlier releases resume."""
 
 import dataclasses
 import math
@@ -11,17 +11,19 @@ from pillarkit.core.files import StrPath
 from pillarkit.io.labels import LidarLabels
 from pillarkit.model import Anchor, Model
 from pillarkit.model.file import model_path
+from pillarkit.model.networks import NetworkBuilder
 from pillarkit.train.checkpoint import stored_settings
 from pillarkit.train.dataset import Frame
 from pillarkit.train.options import Options
-from pillarkit.train.presets import PLAIN_FEATURES
+from pillarkit.train.presets import PLAIN_FEATURES, PRESETS
 from pillarkit.train.setup import Setup, make_setup
 from pillarkit.train.single_scans import teachable
 
 STAGES = ("first", "second")
-# The bundled model of release 0.2: the checksum of its file, and its anchors' sizes and heights.
-_OLD_BUNDLED = "checksum d5857a99"
-_OLD_ANCHORS = (((4.55, 1.7, 1.6), -1.73 + 1.6 / 2), ((1.26, 0.58, 1.72), -1.73 + 1.72 / 2))
+# Models that were shipped under these names, by the checksums of their files. They all have `_earlier_backbone`.
+_RELEASE_0_2 = "checksum d5857a99"
+_EARLIER_MODELS = {_RELEASE_0_2: "bundled", "checksum 2e4153e6": "bundled", "checksum 6e3fdffb": "permissive"}
+_ANCHORS_0_2 = (((4.55, 1.7, 1.6), -1.73 + 1.6 / 2), ((1.26, 0.58, 1.72), -1.73 + 1.72 / 2))  # sizes and heights
 
 
 def checkpoint_path(out: Path, stage: str) -> Path:
@@ -33,15 +35,21 @@ def set_up_run(
 ) -> tuple[Setup, dict[str, Any]]:
     """Give the run's setup, and the settings that its checkpoints must have."""
     stored = next(filter(None, (stored_settings(checkpoint_path(out, stage)) for stage in STAGES)), None)
-    height_bands = stored is None or stored.get("height bands", False)
-    start, start_checksum = None, _model_checksum(options.start_from)
+    height_bands, short_decoder = (
+        stored is None or stored.get(key, False) for key in ("height bands", "short decoder")
+    )
+    start, start_checksum = None, _identity(options.start_from, stored and stored["starting model"])
+    is_stand_in = start_checksum != _model_checksum(options.start_from) and checkpoint_path(out, "first").exists()
     if options.start_from is not None:
         start = Model.load(options.start_from)
-        if stored and stored["starting model"] == _OLD_BUNDLED != start_checksum == _model_checksum("bundled"):
-            start, start_checksum = _shaped_as_old_bundled(start), _OLD_BUNDLED
+        start = _stand_in(start, is_release_0_2=start_checksum == _RELEASE_0_2) if is_stand_in else start
         if options.steps != 0 and not start.is_quantized:
             start = teachable(start, frames, warn)
-    setup = make_setup(labels, options, start, height_bands=height_bands)
+    bundled = PRESETS["bundled"]
+    bundled = bundled if height_bands else dataclasses.replace(bundled, features=PLAIN_FEATURES)
+    bundled = bundled if short_decoder else dataclasses.replace(bundled, backbone=_earlier_backbone)
+    setup = make_setup(labels, options, start, PRESETS | {"bundled": bundled})
+    setup = dataclasses.replace(setup, is_stand_in=is_stand_in)
     description, sensor = setup.model.description, options.sensor
     stated = dataclasses.asdict(sensor) if sensor else {}
     settings = {
@@ -55,21 +63,41 @@ def set_up_run(
             name: str(value) for name, value in stated.items() if value != getattr(type(sensor)(), name)
         },
         "intensity scale": options.intensity_max,
-        "teacher": _model_checksum(options.teacher),
+        "teacher": _identity(options.teacher, stored and stored.get("teacher")),
         "unlabelled scans": options.unlabelled and _checksum(map(Path.read_bytes, _files_in(options.unlabelled))),
         "range": list(description.grid.point_range),
         "seed": options.seed,
         "height bands": height_bands,
+        "short decoder": short_decoder,
     }
     return setup, settings
 
 
-def _shaped_as_old_bundled(model: Model) -> Model:
-    """Give today's bundled model the encoder inputs and anchors of release 0.2's. A checkpoint has all the weights."""
+def _identity(model: StrPath | None, stored: Any) -> str | None:
+    """Give a model's checksum, or the `stored` one if that is of a model which this shipped one has replaced."""
+    checksum = _model_checksum(model)
+    return stored if stored in _EARLIER_MODELS and checksum == _model_checksum(_EARLIER_MODELS[stored]) else checksum
+
+
+def _earlier_backbone(graph: NetworkBuilder) -> str:
+    fine = graph.conv(graph.source, 32, stride=2, repeat=2)
+    middle = graph.conv(fine, 64, stride=2, repeat=3)
+    coarse = graph.conv(middle, 128, stride=2, repeat=3)
+    joined = graph.conv(graph.concat(middle, graph.up(coarse, 64, 2)), 64, repeat=2)
+    return graph.concat(fine, graph.up(joined, 64, 2))
+
+
+def _stand_in(model: Model, *, is_release_0_2: bool) -> Model:
+    """Give a shipped model the shapes of the one that it replaced. The checkpoint has all the weights."""
+    graph = NetworkBuilder(model.description.encoder.channels, seed=0)
+    network = graph.heads(_earlier_backbone(graph), model.description.output_channels)
+    model = Model.assemble(network, **dict(model.description))
+    if not is_release_0_2:
+        return model
     encoder, head = model.description.encoder, model.description.head
     (layer,) = encoder.layers
     layer = layer.replace(weight=[row[: len(PLAIN_FEATURES)] for row in layer.weight])
-    anchors = [Anchor(size=size, z=z, yaw=yaw) for size, z in _OLD_ANCHORS for yaw in (0, math.pi / 2)]
+    anchors = [Anchor(size=size, z=z, yaw=yaw) for size, z in _ANCHORS_0_2 for yaw in (0, math.pi / 2)]
     return model.replace(
         encoder=encoder.replace(features=PLAIN_FEATURES, layers=[layer]), head=head.replace(anchors=anchors)
     )

@@ -54,6 +54,8 @@ def train(
 
     Args:
         dataset: A folder of scans and labels, or None to train on the simulator alone.
+        out: The folder for the model and the checkpoints.
+        reporter: Receives the progress. By default nothing is reported.
 
     Raises:
         ValueError: A file is malformed (the message gives its line), or `out` holds another run.
@@ -77,7 +79,7 @@ def train(
         lengths, pool = _lengths(options, max(steps, _MIN_STEPS)), TrainingPool(setup, frames, options, out, reporter)
         checked = held or frames[:: math.ceil(len(frames) / _SAMPLE_SCANS)]
         publisher = _Publisher(Validator(setup, checked, options.level_sensor), out / MODEL_NAME, reporter, bool(held))
-        if machine.rank == 0 and setup.is_known.any():
+        if machine.rank == 0 and setup.is_known.any() and not setup.is_stand_in:
             publisher.score_start()
 
         def run(name: str, module: Trainable, batches: Dataset, length: Length, fresh: bool) -> Model:
@@ -109,9 +111,11 @@ class _Publisher:
         self._validator, self._path, self._reporter, self._is_held_out = validator, path, reporter, is_held_out
         self._has_labels = any(len(frame.labels) for frame in validator.frames)
         self._model: Model | None = None
+        self._knows_start = False
         self._reports: list[Report] = []
 
     def score_start(self) -> None:
+        self._knows_start = True
         self._validate("Starting model", 0, self._validator.setup.model)
 
     def publish(self, task: str, step: int, model: Model) -> None:
@@ -121,7 +125,7 @@ class _Publisher:
 
     def finish(self) -> Model | None:
         """Say if training made the model worse, and give the last one written. Only rank 0 has written any."""
-        if self._reports and self._validator.setup.is_known.any():
+        if self._knows_start and self._reports:
             for name, (old, new) in losses_of_ap(self._reports[0], self._reports[-1]).items():
                 finding = f"Training made the model worse on {name}: its 3D AP fell from {old:.1f} to {new:.1f}."
                 remedy = "Check the labels, add scans, or train with a lower rate."

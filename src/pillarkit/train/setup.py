@@ -46,6 +46,7 @@ class Setup:
         sizes: ``[classes, 3]``, each class's usual size.
         fresh: Whether the model is untrained.
         is_known: For each class, whether the model has been trained on it.
+        is_stand_in: Whether the model has only the shapes of the one that a resumed run started from.
     """
 
     model: Model
@@ -53,6 +54,7 @@ class Setup:
     sizes: np.ndarray
     fresh: bool
     is_known: np.ndarray
+    is_stand_in: bool = False
 
     @property
     def objective(self) -> type[Objective]:
@@ -67,13 +69,14 @@ class Setup:
         return _labels_of(names, self.model.description.classes, self.preset.aliases)
 
 
-def make_setup(labels: LidarLabels, options: Options, start: Model | None, *, height_bands: bool = True) -> Setup:
+def make_setup(
+    labels: LidarLabels, options: Options, start: Model | None, presets: Mapping[str, Preset] = PRESETS
+) -> Setup:
     """Choose the classes and the recipe, and build or adapt the model. `start` is the model to fine-tune."""
-    if start is not None and start.is_quantized and options.steps != 0:
+    refinement = start.description.refinement if start else None
+    if (start and start.is_quantized and options.steps != 0) or (refinement and refinement.is_quantized):
         raise ValueError(f"{options.start_from}: this model is quantized; fine-tune the one that it was made from")
-    preset = PRESETS[options.preset or "bundled"] if start is None else _recipe_for(start.description)
-    if not height_bands and preset.features == PRESETS["bundled"].features:
-        preset = replace(preset, features=PLAIN_FEATURES)
+    preset = presets[options.preset or "bundled"] if start is None else _recipe_for(start.description)
     classes = _choose_classes(labels, options.classes, start.description.classes if start else preset.classes)
     numbers = _labels_of(labels.names, classes, preset.aliases)
     if not (numbers >= 0).any():
