@@ -4,6 +4,7 @@ Numba is pointed at the other architecture, so nothing that is compiled here can
 the pipeline, but not the caches.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -11,26 +12,29 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.timing import print_table
+from benchmarks.timing import print_table, python
 from tools.cross import aim_numba_at_the_a55
 
 MCA = Path(__file__).parents[1] / "build/arm/llvm-mca"
 GIGAHERTZ, CORES, MISPREDICTION = 1.8, 4, 8
 # The article's setting. Every point is taken to be kept, which is the most work that it can be.
 POINTS, PILLARS, CHANNELS = 32_000, 8_000, 64
+# Guesses, for what has no modelled loop. The first is about twice the ratio of the modelled scalar loops, for Python.
+SLOWER_THAN_HOST, TABLE_CYCLES, SUM_CYCLES = 8, 8, 2  # the last two for each read of a cell, and for each value
 
 
 def assembly() -> dict[str, str]:
-    from numba import types
+    from numba import from_dtype, types
 
     from pillarkit._cpu import encode, groups, voxelize
-    from pillarkit.engine.kernels import product
+    from pillarkit.engine.kernels import chains
 
     def array(kind: str, dimensions: int = 1, given: bool = False):
         return types.Array(getattr(types, kind), dimensions, "C", readonly=given)
 
     size, floats, points = types.int64, array("float32"), array("float32", 2, given=True)
     ints, pairs = array("int32"), array("int32", 2)
+    products = types.Array(from_dtype(chains.PRODUCT), 1, "C")
     signatures = {
         voxelize._locate: (
             size,
@@ -54,6 +58,7 @@ def assembly() -> dict[str, str]:
             points,
             size,
             ints,
+            types.UniTuple(size, 4),
             array("float32", 3),
             size,
             types.none,
@@ -61,30 +66,8 @@ def assembly() -> dict[str, str]:
             array("float32", 2),
         ),
         groups.reduce_groups: (ints, points, size, types.float64, types.boolean, array("float32", 2)),
-        product.multiply_panel: (
-            floats,
-            array("int64", 2),
-            size,
-            types.UniTuple(size, 3),
-            floats,
-            size,
-            size,
-            size,
-            types.float32,
-        ),
-        product.multiply_bytes: (
-            floats,
-            array("int64"),
-            size,
-            size,
-            size,
-            floats,
-            size,
-            size,
-            size,
-            types.float32,
-            types.boolean,
-        ),
+        chains.run_products: (floats, size, array("int64", 2), products, floats),
+        chains.run_byte_products: (floats, size, array("int64"), products, floats),
     }
     for function, signature in signatures.items():
         function.compile(signature)
@@ -98,7 +81,7 @@ def loops(text: str) -> list[Loop]:
     """Every path that leads back to its start, as its instructions."""
     blocks: list[Loop] = [[]]
     labels = {}
-    for line in text.partition(".Lfunc_end0")[0].splitlines():
+    for line in text.splitlines():
         if label := re.match(r"(\.LBB\w+):", line):
             labels[label[1]] = len(blocks)
             blocks.append([])
@@ -161,9 +144,10 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
     centre = shortest(encoder, lambda loop: count(loop, "fdiv") and count(loop, r"b\.|tb|cb") == 1)
     point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12)
     first_point = shortest(encoder, lambda loop: count(loop, "fmla v") == 12 and count(loop, "stp q"))
-    shared = shortest(encoder, lambda loop: count(loop, "fmla v") >= 20 and not count(loop, "fsub"))
-    floats = shortest(code["multiply_panel"], lambda loop: count(loop, "fmla v") >= 24)
-    integers = shortest(code["multiply_bytes"], lambda loop: count(loop, "sdot") >= 24)
+    sharing = (loop for loop in loops(encoder) if count(loop, "fmla v") >= 20 and not count(loop, "fsub"))
+    shared = min(sharing, key=lambda loop: len(loop) / count(loop, "fmla v"))
+    floats = shortest(code["run_products"], lambda loop: count(loop, "fmla v") >= 24)
+    integers = shortest(code["run_byte_products"], lambda loop: count(loop, "sdot") >= 24)
     pool = shortest(
         code["reduce_groups"],
         lambda loop: count(loop, "ldp q") >= 2 and count(loop, "fcmgt v") >= 4 and not count(loop, "st"),
@@ -184,22 +168,63 @@ def hot_loops(code: dict[str, str]) -> dict[str, tuple[Loop, float, str]]:
     }
 
 
+def integer_overheads(code: dict[str, str]) -> tuple[float, float]:
+    """The cycles that 6 x 16 results take beyond their inner loop: for each piece of their input, and once."""
+    found = sorted((loop for loop in loops(code["run_byte_products"]) if count(loop, "sdot")), key=len)
+    whole = next(loop for loop in found if count(loop, "scvtf") and count(loop, "fcvt"))
+    inner, piece = cycles(found[0]), cycles(found[1])
+    return piece - inner, cycles(whole) - piece
+
+
+def encoder_ms(each: list[float], points: float, pillars: float, channels: int) -> tuple[float, float]:
+    """The time on one core, and then that on all."""
+    locate, slot, assign, note, clear, centre, first_point, point, shared = each[:9]
+    each_block = (points - pillars) * point + pillars * (first_point + MISPREDICTION + shared)
+    serial = points * assign + pillars * (note + clear)
+    parallel = points * (locate + slot) + pillars * centre + channels // 16 * each_block
+    return serial / GIGAHERTZ / 1e6, parallel / CORES / GIGAHERTZ / 1e6
+
+
+def detector_rows(work: dict, each: list[float], overheads: tuple[float, float]) -> list[tuple[str, str, float]]:
+    def row(name: str, products: list[dict], other_cycles: float) -> tuple[str, str, float]:
+        total, multiply_adds = other_cycles, 0
+        for own in products:
+            groups = own["cells"] * own["width"] / 96
+            multiply_adds += 96 * groups * own["depth"]
+            if own["bytes"]:
+                total += groups * (own["depth"] / 4 * each[10] + own["pieces"] * overheads[0] + overheads[1])
+            else:
+                total += groups * own["depth"] * each[9]
+        return name, f"{multiply_adds / 1e6:,.0f} million multiply-adds", total / CORES / GIGAHERTZ / 1e6
+
+    tables = TABLE_CYCLES * sum(own["cells"] * own["pieces"] for own in work["first"])
+    encoder = sum(encoder_ms(each, work["points"], work["pillars"], work["channels"]))
+    rows = [
+        ("Encoder", f"{work['points']:,.0f} points in {work['pillars']:,.0f} pillars", encoder),
+        row("First stage", work["first"], tables + SUM_CYCLES * work["summed"]),
+        row(f"Second stage, {work['regions']:.0f} regions", work["second"], 0),
+        ("The rest, on one core", f"{work['rest_ms']:.2f} ms on this machine", work["rest_ms"] * SLOWER_THAN_HOST),
+    ]
+    return [*rows, ("All", "", sum(row[2] for row in rows))]
+
+
 if __name__ == "__main__":
+    counted = json.loads(python("-m", "benchmarks.counted_work"))
     os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp()  # cached code has no assembly to show
     aim_numba_at_the_a55()
-    hot = hot_loops(assembly())
+    compiled = assembly()
     rows = [
         (name, cycles(loop) / items, unit, count(loop, r".*\bv\d+\.(4s|16b)"), spills(loop))
-        for name, (loop, items, unit) in hot.items()
+        for name, (loop, items, unit) in hot_loops(compiled).items()
     ]
     print_table(("Loop", "Cycles", "For each", "NEON instructions", "Spills"), rows)
 
-    locate, slot, assign, note, clear, centre, first_point, point, shared = (row[1] for row in rows[:9])
-    each_block = (POINTS - PILLARS) * point + PILLARS * (first_point + MISPREDICTION + shared)
-    serial_ms = (POINTS * assign + PILLARS * (note + clear)) / GIGAHERTZ / 1e6
-    parallel_ms = (POINTS * (locate + slot) + PILLARS * centre + CHANNELS // 16 * each_block) / CORES / GIGAHERTZ / 1e6
+    cycles_each, extra = [row[1] for row in rows], integer_overheads(compiled)
+    serial_ms, parallel_ms = encoder_ms(cycles_each, POINTS, PILLARS, CHANNELS)
     print(
         f"\nEncoding {POINTS:,} points at {GIGAHERTZ} GHz: {serial_ms:.2f} ms on one core "
-        f"+ {parallel_ms:.2f} ms on {CORES} = {serial_ms + parallel_ms:.2f} ms"
+        f"+ {parallel_ms:.2f} ms on {CORES} = {serial_ms + parallel_ms:.2f} ms\n"
+        f"In int8, 6 x 16 results add {extra[0]:.0f} cycles for each piece of their input, and {extra[1]:.0f} once."
     )
+    print_table(("The bundled model in int8", "Work", "ms"), detector_rows(counted, cycles_each, extra))
     assert not any(row[-1] for row in rows), "a hot loop spills vector registers"

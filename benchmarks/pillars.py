@@ -7,7 +7,7 @@ from threadpoolctl import threadpool_limits
 
 import pillarkit as pk
 from benchmarks import plain
-from benchmarks.scans import ALL_ROUND, KITTI_RANGE, KITTI_SIZE, camera_view_scans, full_scans, typical_scan
+from benchmarks.scans import ALL_ROUND, KITTI_RANGE, KITTI_SIZE, camera_view_scans, full_scans, thinned, typical_scan
 from benchmarks.timing import median_ms, print_table
 from pillarkit.bench.standard_model import standard_model
 from pillarkit.model import Encoder, EncoderLayer, Model, PillarGrid
@@ -57,10 +57,6 @@ def numpy_encoder(layer: EncoderLayer):
     return encode
 
 
-def article_scan(points: np.ndarray) -> np.ndarray:
-    return points[np.linspace(0, len(points) - 1, 32_000).astype(int)]
-
-
 def compare(title: str, peer: str, ours, theirs, scans: list[np.ndarray]) -> tuple:
     """Scans take turns, so that neither side meets one that the caches and the branch predictor have just learnt."""
     our_ms = median_ms(lambda: [ours(points) and None for points in scans], samples=15) / len(scans)
@@ -105,7 +101,7 @@ def rows():
             pk.Detector(article, max_pillars=8000),
             "NumPy",
             numpy_encoder(article_layer),
-            list(map(article_scan, far)),
+            [thinned(scan, 32_000) for scan in far],
         ),
     ):
         for points in scans:

@@ -36,6 +36,8 @@ SECTIONS = {
     "avx2": (["quantized", "speed", "openvino"], AVX2),
     "scenes": (["scenes"], {}),
     "pillars": (["pillars"], {}),
+    "latency": (["latency", "tail"], {}),
+    "serial": (["latency", "serial"], {}),
     "footprint": (["footprint"], {}),
     "start": (["commands", "start"], {}),
     "many": (["commands", "detect"], {}),

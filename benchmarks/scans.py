@@ -22,6 +22,10 @@ def full_scans() -> list[np.ndarray]:
     return _read("full_scans")
 
 
+def thinned(points: np.ndarray, count: int) -> np.ndarray:
+    return points[np.linspace(0, len(points) - 1, count).astype(int)]
+
+
 def three_sizes() -> list[np.ndarray]:
     """A tiny cloud, a full scan, and ten turned copies of it."""
     scan = full_scans()[1]
