@@ -1,6 +1,8 @@
 """Runs an execution plan on scans."""
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,8 +30,8 @@ class SparseEngine:
     """
 
     def __init__(self, model: Model) -> None:
-        score_terms, branches = split_heads(*read_heads(model))
-        self._plan = ExecutionPlan(score_terms, branches, upper_bounds(score_terms))
+        self._plan = _plan_for(model)
+        _return_freed_memory()
         workspace = Workspace(self._plan, threads=1)
         workspace.compute_backgrounds()
         self._plan.background_peak = workspace.background_peak()
@@ -48,6 +50,17 @@ class SparseEngine:
         workspace.run_body(features, coords)
         yield workspace
         self._idle.append(workspace)
+
+
+def _plan_for(model: Model) -> ExecutionPlan:
+    score_terms, branches = split_heads(*read_heads(model))
+    return ExecutionPlan(score_terms, branches, upper_bounds(score_terms))
+
+
+def _return_freed_memory() -> None:
+    """Planning frees copies of the weights, which glibc would keep for the life of the process."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Workspace:

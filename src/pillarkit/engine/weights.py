@@ -46,7 +46,8 @@ class WeightPacker:
 
     def add_tiled(self, weights: tuple[np.ndarray, ...], scheme: Scheme) -> int:
         """Add a convolution's Winograd filters: for each panel, one matrix ``[inputs, PANEL]`` for each product."""
-        kernels = np.concatenate([pad_channels(weight, 2) for weight in weights], axis=2)
+        parts = [pad_channels(weight, 2) for weight in weights]
+        kernels = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)  # a copy would be held until `pack`
         transform = np.kron(scheme.filter, scheme.filter).astype(np.float32)
         matrices = kernels.reshape(-1, *kernels.shape[2:])
         return self._add_panels(matrices, np.int16 if scheme.integer else np.float32, PANEL, transform)
