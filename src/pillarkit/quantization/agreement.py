@@ -42,7 +42,7 @@ class Agreement:
         return self.matched == self.boxes and not self.extra and self.largest_difference < _SAME
 
     def __str__(self) -> str:
-        scans = f"{self.scans} scan{'s' * (self.scans != 1)}"
+        scans = "1 scan" if self.scans == 1 else f"{self.scans} scans"
         new = f"{self.extra} {'is' if self.extra == 1 else 'are'} new"
         if not self.boxes:
             return f"The float model finds nothing in {scans}, so there is nothing to compare; {new}."

@@ -72,6 +72,12 @@ def encode_corrections(
     return np.column_stack([*terms, (turn + math.pi / 2) % math.pi - math.pi / 2]) / _TERM_UNIT, np.cos(turn) < 0
 
 
+def term_units(refinement: Refinement, proposals: np.ndarray) -> np.ndarray:
+    """Return ``[R, 6]`` factors from the first terms to a shift in a proposal's sides, and to log size ratios."""
+    shifts = _region_sizes(refinement, proposals, np) / (2 * proposals[:, 3:6])
+    return _TERM_UNIT * np.column_stack([shifts, np.ones_like(shifts)])
+
+
 def apply_corrections(refinement: Refinement, proposals: Any, outputs: Any, library: Any = np) -> Any:
     """Apply the network's `outputs` to `proposals`, and return the corrected boxes."""
     terms = library.nan_to_num(outputs[..., :7] * _TERM_UNIT).clip(-_LARGEST_TERM, _LARGEST_TERM)

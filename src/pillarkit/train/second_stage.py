@@ -126,6 +126,18 @@ def _disturb(boxes: np.ndarray, strengths: np.ndarray, rng: np.random.Generator)
     return np.column_stack([centers, np.maximum(boxes[:, 3:6] * np.exp(noise[:, 3:6]), 0.01), yaws]).astype(np.float32)
 
 
+def _aligned_iou(first: Tensor, second: Tensor) -> Tensor:
+    """Give the IoU of boxes that have one heading, from their centres and the logarithms of their sides.
+
+    Where few points leave a box's place in doubt, this loss asks for a larger box, which is more likely to hold the
+    object.
+    """
+    halves = [box[:, 3:].clamp(-3, 3).exp() / 2 for box in (first, second)]
+    reach = (halves[0] + halves[1] - (first[:, :3] - second[:, :3]).abs()).relu()
+    shared = torch.minimum(reach / 2, torch.minimum(*halves)).prod(1)
+    return shared / (halves[0].prod(1) + halves[1].prod(1) - shared)
+
+
 class SecondStage(Trainable):
     """Trains the second stage of `model`."""
 
@@ -163,9 +175,11 @@ class SecondStage(Trainable):
         errors = functional.smooth_l1_loss(outputs[:, :7], terms, reduction="none", beta=0.1)
         # A pedestrian's heading is a guess, whose error must not drown the rest.
         elongation = (batch.boxes[:, 3] / batch.boxes[:, 4] - 1).clamp(0.1, 1)
+        units = torch.from_numpy(regions.term_units(self._refinement, proposals)).to(outputs)
+        overlaps = _aligned_iou(outputs[:, :6] * units, terms[:, :6] * units)
         cross_entropy = functional.binary_cross_entropy_with_logits
         return {
             "score": 4 * cross_entropy(outputs[:, regions.SCORE], quality, batch.weights),
-            "box": 0.5 * (errors[:, :6].sum(1) + elongation * errors[:, 6]) @ shares,
+            "box": (0.15 * errors[:, :6].sum(1) + 0.5 * elongation * errors[:, 6] + 8 * (1 - overlaps)) @ shares,
             "direction": 0.4 * cross_entropy(outputs[:, regions.FLIP], flips, shares, reduction="sum"),
         }

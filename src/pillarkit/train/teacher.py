@@ -20,7 +20,7 @@ from pillarkit.model.file import model_path
 from pillarkit.train.dataset import Frame, levelled, list_scans
 from pillarkit.train.geometry import turn_boxes, turn_points
 from pillarkit.train.options import Options, Reporter
-from pillarkit.train.sample import IGNORED
+from pillarkit.train.sample import IGNORED, VEHICLE_LENGTH
 from pillarkit.train.setup import Setup
 from pillarkit.train.sources import Source, SourceMaker
 
@@ -31,6 +31,7 @@ _SHOWN, _TRUSTED = math.radians(60), math.radians(45)  # either side of straight
 _MIN_POINTS = 1000
 _SAME_OBJECT = 0.3  # IoU
 _SURE, _POSSIBLE, _MISSED = 0.5, 0.22, 0.42  # scores: a label, no background, and an overlooked object
+_MISSED_IF_SMALL = 0.7  # the posts and bushes that a teacher takes for people are the best background to learn from
 _TALL = 1.15  # times the usual height
 
 
@@ -55,7 +56,8 @@ def taught_sources(
     labelled = []
     for done, frame in enumerate(frames, 1):
         found, known = ask(frame, "labelled", done), frame.labels
-        extra = found.boxes[np.isin(found.names, trusted) & (found.scores >= _MISSED)]
+        least = np.where(found.boxes[:, 3] > VEHICLE_LENGTH, _MISSED, _MISSED_IF_SMALL)
+        extra = found.boxes[np.isin(found.names, trusted) & (found.scores >= least)]
         extra = extra[~ops.iou_bev(extra, known.boxes).any(axis=1)]
         labels = np.concatenate([setup.labels_of(known.names), np.full(len(extra), IGNORED)])
         labelled.append(make_source(frame, np.concatenate([known.boxes, extra]), labels))
