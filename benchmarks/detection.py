@@ -25,19 +25,17 @@ def every_cell() -> list[np.ndarray]:
 def cases() -> dict:
     standard = standard_model(typical_scan())
     return {
-        "standard": lambda: ("Standard, 48 camera-view scans", standard, camera_view_scans()),
         "unet": lambda: (
-            "U-Net, 48 camera-view scans",
+            "U-Net, camera view",
             assemble_unet(SHARED / "models/unet_kitti"),
             camera_view_scans(),
         ),
         "full": lambda: (
-            "Standard, 3 full scans, 138 x 138 m",
+            "Standard, full scans, 138 x 138 m",
             standard.with_range((-69.12, -69.12, 69.12, 69.12)),
             full_scans(),
         ),
-        "bundled": lambda: ("Bundled, 48 camera-view scans", None, camera_view_scans()),
-        "bundled-full": lambda: ("Bundled, 3 full scans", None, full_scans()),
+        "bundled": lambda: ("Bundled, camera view", None, camera_view_scans()),
         "dense": lambda: ("Standard, every cell occupied", standard, every_cell()),
     }
 
@@ -50,13 +48,13 @@ def rows(names: list[str], peers: list[str]):
         assert min(result.same_boxes.values()) > 0.97, result.same_boxes
         total = result.stages["total"]
         compared = [f"{taken:.0f} ({taken / total:.1f}x)" for taken in result.peers.values()]
-        yield title, *(result.stages.get(stage, "") for stage in STAGES), result.slowest_scan, *compared
+        yield title, *(result.stages.get(stage, "") for stage in STAGES), *compared
 
 
 if __name__ == "__main__":
     peers = installed_peers()
     print(f"{pk.get_num_threads()} threads, milliseconds")
     print_table(
-        ("Model and scans", *STAGES, "slowest scan", *peers),
+        ("Model and scans", *STAGES, *peers),
         rows(sys.argv[1:], peers),
     )

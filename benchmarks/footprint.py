@@ -15,9 +15,9 @@ SCANS = SHARED / "data/kitti/val/velodyne"
 PEAKS = """
 import itertools, pathlib, re, sys, pillarkit as pk
 detector, paths = pk.Detector(sys.argv[1]), sorted(pathlib.Path(sys.argv[2]).glob("*.bin"))
-for number, path in zip(range(1, 1001), itertools.cycle(paths)):
+for number, path in zip(range(1, 401), itertools.cycle(paths)):
     detector(pk.read(path))
-    if number in (100, 1000):
+    if number in (100, 400):
         print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6)
 """
 
@@ -39,11 +39,12 @@ def rows(folder: Path):
         seconds = command_seconds(folder, *options)
         yield f"The same later, {name} model", f"{seconds:.2f} s"
 
-    peaks = python("-c", PEAKS, model, SCANS, NUMBA_CACHE_DIR=folder / "kernels")
-    yield (
-        "Peak memory, standard model, after 100 and 1,000 scans",
-        "{:.0f} and {:.0f} MB".format(*map(float, peaks.split())),
-    )
+    for name, file in (("bundled", "bundled"), ("standard", model)):
+        peaks = python("-c", PEAKS, file, SCANS, NUMBA_CACHE_DIR=folder / "kernels")
+        yield (
+            f"Peak memory, {name} model, after 100 and 400 scans",
+            "{:.0f} and {:.0f} MB".format(*map(float, peaks.split())),
+        )
 
     detector, scan, rng = pk.Detector(model), full_scans()[0], np.random.default_rng(0)
     for count in (125_000, 500_000, 2_000_000):

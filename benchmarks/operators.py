@@ -182,8 +182,12 @@ def rows(names: list[str]) -> list[tuple[str, ...]]:
                     )
             del found, expected
             theirs = brief_ms(case.peer)
+            slowest: dict[str, float] = defaultdict(float)
             for interface, call in case.ours.items():
-                table[case.name, interface, case.peer_name].append(versus(brief_ms(call, 0.15), theirs))
+                row = "drop-ins" if interface.startswith("as ") else interface
+                slowest[row] = max(slowest[row], brief_ms(call, 0.15))
+            for row, ours in slowest.items():
+                table[case.name, row, case.peer_name].append(versus(ours, theirs))
     return [(*row, *cells) for row, cells in table.items()]
 
 

@@ -1,9 +1,8 @@
-"""Quantized detection beside OpenVINO and ONNX Runtime in int8, and its accuracy: python -m benchmarks.quantized"""
+"""Float32 and int8 beside OpenVINO and ONNX Runtime, and the accuracy of int8: python -m benchmarks.quantized"""
 
 import logging
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization.shape_inference import quant_pre_process
 
 import pillarkit as pk
-from benchmarks.scans import camera_view_scans, typical_scan
+from benchmarks.detection import STAGES
+from benchmarks.scans import camera_view_scans, full_scans, typical_scan
 from benchmarks.timing import SHARED, median_ms, print_table
 from examples.assemble_unet import assemble_unet
 from pillarkit.bench.measure import measure
@@ -24,7 +24,7 @@ from pillarkit.io import kitti
 from pillarkit.quantization import quantize
 
 KITTI = SHARED / "data/kitti"
-TURNS = np.radians(np.linspace(-2, 2, 24))
+TURNS = np.radians(np.linspace(-2, 2, 12))
 
 
 def calibration_scans() -> list[pk.Cloud]:
@@ -49,19 +49,33 @@ def quantized_for_peers(model: pk.Model, canvas: np.ndarray) -> pk.Model:
 
 
 def speed_rows(peers: list[str]):
-    model, scans = standard_model(typical_scan()), camera_view_scans()
-    detectors = {"float32": pk.Detector(model), "int8": pk.Detector(quantize(model, calibration_scans()).model)}
-    pillars = detectors["float32"].encode(scans[0])
+    """The peers always run the standard network: in int8 beside our int8, and otherwise in float32."""
+    standard, near, full = standard_model(typical_scan()), camera_view_scans(), full_scans()
+    pillars = pk.Detector(standard).encode(near[0])
     canvas = pk.ops.scatter(pillars.features, pillars.coords, (496, 432))[None]
-    for precision, theirs in (("float32", model), ("int8", quantized_for_peers(model, canvas))):
-        runs = [PEERS[name](theirs, canvas, pk.get_num_threads()) for name in peers]
-        rounds = []
+    assert min(measure(pk.Detector(standard), near[:1], peers, rounds=1).same_boxes.values()) > 0.97
+    in_float, in_int8 = (
+        [PEERS[name](model, canvas, pk.get_num_threads()) for name in peers]
+        for model in (standard, quantized_for_peers(standard, canvas))
+    )
+    for title, model, scans, runs in (
+        ("Bundled, full scans | float32", None, full * 8, in_float),
+        ("Bundled, full scans | int8", quantize(None, calibration_scans()).model, full * 8, in_int8),
+        ("Standard, camera view | float32", standard, near, in_float),
+        ("Standard, camera view | int8", quantize(standard, calibration_scans()).model, near, in_int8),
+    ):
+        detector, rounds = pk.Detector(model), []
         for _ in range(3):
-            time.sleep(0.03)
-            ours = measure(detectors[precision], scans, (), rounds=1).stages["total"]
-            rounds.append([ours, *(median_ms(run, samples=3, warmups=1) for run in runs)])
-        ours, *others = np.median(rounds, axis=0).tolist()
-        yield precision, ours, *(f"{taken:.0f} ({taken / ours:.1f}x)" for taken in others)
+            stages = measure(detector, scans, (), rounds=1).stages
+            rounds.append(
+                [*(stages.get(name, 0) for name in STAGES), *(median_ms(run, samples=3, warmups=1) for run in runs)]
+            )
+        ours, theirs = np.split(np.median(rounds, axis=0), [len(STAGES)])
+        yield (
+            title,
+            *(taken or "" for taken in ours.tolist()),
+            *(f"{taken:.0f} ({taken / ours[-1]:.1f}x)" for taken in theirs),
+        )
 
 
 def detect_turned(detector: pk.Detector, cloud: pk.Cloud, angle: float) -> pk.Detections:
@@ -86,8 +100,9 @@ def accuracy_rows():
         variants = {
             "float32": model,
             "int8": quantize(model, calibration_scans()).model,
-            "int8, `--float-share 0`": quantize(model, calibration_scans(), float_share=0).model,
         }
+        if model:
+            variants["int8, `--float-share 0`"] = quantize(model, calibration_scans(), float_share=0).model
         expected = list(map(pk.Detector(model, score_threshold="low"), clouds))
         for precision, source in variants.items():
             detector = pk.Detector(source, score_threshold="low")
@@ -99,7 +114,6 @@ def accuracy_rows():
                 "{:.1f} / {:.1f}".format(*car_ap(found)),
                 " / ".join(f"{column.mean():.1f} ± {column.std():.1f}" for column in turned.T),
                 f"{compare_boxes(expected, found).mean_iou:.3f}",
-                float(np.mean([result.timings["total"] for result in found])),
             )
 
 
@@ -108,8 +122,6 @@ if __name__ == "__main__":
     parts = sys.argv[1:] or ["speed", "accuracy"]
     if "speed" in parts:
         peers = [name for name in parts if name in PEERS] or installed_peers()
-        print_table(("Standard model", "Whole detector, ms", *peers), speed_rows(peers))
+        print_table(("Model and scans", "Numbers", *STAGES, *peers), speed_rows(peers))
     if "accuracy" in parts:
-        print_table(
-            ("Model", "Precision", "Car AP", "Car AP over the turns", "IoU with float32", "ms"), accuracy_rows()
-        )
+        print_table(("Model", "Precision", "Car AP", "Car AP over the turns", "IoU with float32"), accuracy_rows())

@@ -23,7 +23,9 @@ from pillarkit.precompile import precompile
 from pillarkit.viz import save_picture
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "docs/performance.md", ROOT / "docs/performance-operators.md", ROOT / "docs/sensors.md")
+PAGES = tuple(
+    ROOT / f"docs/{name}.md" for name in ("performance", "performance-tools", "performance-operators", "sensors")
+)
 CHART = ROOT / "docs/images/speed.png"
 PACKAGES = ("numba", "numpy", "ml_dtypes", "openvino", "onnxruntime", "torch", "spconv", "shapely", "matplotlib")
 CPU_INFO = Path("/proc/cpuinfo")
@@ -31,13 +33,14 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16
 SECTIONS = {
     "detection": (["detection"], {}),
     "centerpoint": (["centerpoint"], {}),
-    "int8-speed": (["quantized", "speed"], {}),
+    "headline": (["quantized", "speed"], {}),
     "int8-accuracy": (["quantized", "accuracy"], {}),
     "avx2": (["quantized", "speed", "openvino"], AVX2),
     "scenes": (["scenes"], {}),
     "pillars": (["pillars"], {}),
     "latency": (["latency", "tail"], {}),
     "serial": (["latency", "serial"], {}),
+    "workflows": (["workflows"], {}),
     "footprint": (["footprint"], {}),
     "start": (["commands", "start"], {}),
     "many": (["commands", "detect"], {}),
@@ -53,18 +56,18 @@ SECTIONS = {
     "nms": (["boxes", "nms"], {}),
     "parta2": (["pooling", "parta2"], {}),
     "parta2-threads": (["pooling", "parta2", "--threads", "2"], {}),
-    "pooling-matrix": (["pooling", "matrix"], {}),
+    "pooling-matrix": (["pooling", "matrix", "--dtypes", "float32", "--channels", "64"], {}),
     "pooling-large": (["pooling", "large"], {}),
     "sparse-conv": (["sparse_conv"], {}),
 }
 # Each bar's label, and the section and the start of the row whose first ratio it shows.
 BARS = (
-    ("PointPillars, camera view, float32", "detection", "Standard, 48"),
-    ("PointPillars, full scan, float32", "detection", "Standard, 3"),
+    ("PointPillars, camera view, float32", "headline", r"Standard, camera view \| float32"),
+    ("PointPillars, full scan, float32", "detection", "Standard, full"),
     ("PointPillars, every cell occupied", "detection", "Standard, every"),
     ("A U-Net, camera view, float32", "detection", "U-Net"),
-    ("PointPillars, camera view, both in int8", "int8-speed", "int8"),
-    ("PointPillars, float32, both on AVX2", "avx2", "float32"),
+    ("PointPillars, camera view, both in int8", "headline", r"Standard, camera view \| int8"),
+    ("PointPillars, float32, both on AVX2", "avx2", r"Standard, camera view \| float32"),
 )
 
 

@@ -1,5 +1,7 @@
 """The `pillarkit` command. Each subcommand has a file, and imports what is slow to load only when it runs."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated, Any
 
@@ -88,6 +90,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would spend 0.2 s on its way out, looking for garbage in Numba's objects
     try:
         app(prog_name="pillarkit")
     except USER_ERRORS as error:

@@ -21,7 +21,12 @@ def quantize(
         Path | None, typer.Argument(help="A model file.", show_default="the bundled model", metavar="MODEL")
     ] = None,
     scans: Annotated[int, typer.Option(help="How many of them to use, spread evenly.")] = 32,
-    float_share: Annotated[float, typer.Option(help="The share of the work that may stay in float.")] = 0.3,
+    float_share: Annotated[
+        float | None,
+        typer.Option(
+            help="The share of the work that may stay in float.", show_default="0.3, or 0 with a second stage"
+        ),
+    ] = None,
     *,
     given: SensorOptions,
 ) -> None:
@@ -47,6 +52,8 @@ def quantize(
         f"{result.integer_layers} convolutions are in int8, "
         f"and {result.float_layers} ({result.float_share:.0%} of the work) in float."
     )
+    if (refinement := result.model.description.refinement) is not None:
+        print(f"The second stage is in {'int8' if refinement.is_quantized else 'float'}.")
     print(compare_boxes(before, after))
     print(f"A scan takes {integer_ms:.1f} ms here, against {float_ms:.1f} ms in float32.")
     if licence := result.model.description.licence:

@@ -92,8 +92,11 @@ def as_cloud(points: Points, origin: np.ndarray | None = None) -> Cloud:
     if origin is None:
         origin = cloud.origin + distant_middle(values) if values.dtype.kind == "f" else cloud.origin
     if origin is not cloud.origin and (shift := cloud.origin - origin).any():
-        values = as_array("points", values, np.float64, ("N", "F")).copy()
-        values[:, :3] += shift
+        given = as_array("points", values, np.float64, ("N", "F"))
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = given.astype(np.float32)
+            for axis in range(3):
+                np.add(given[:, axis], shift[axis], out=values[:, axis], casting="same_kind")
     return replace(cloud, points=as_array("points", values, np.float32, ("N", "F")), origin=origin)
 
 

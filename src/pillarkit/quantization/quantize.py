@@ -42,7 +42,7 @@ def quantize(
     model: Model | StrPath | None,
     scans: Iterable[Points],
     *,
-    float_share: float = FLOAT_SHARE,
+    float_share: float | None = None,
     sensor: Sensor | None = None,
 ) -> Quantized:
     """Quantize a model's networks to 8-bit weights and 7-bit activations. The encoder stays in float.
@@ -51,13 +51,17 @@ def quantize(
         model: As for `Detector`. Its graph must be one that the sparse engine runs.
         scans: Some 20 to 100 scans like those that the model will meet, with objects in them.
         float_share: How much of the first stage's work may stay in float, for the layers that lose most by quantizing.
+            By default it is 0.3, or 0 if a second stage will correct the boxes.
         sensor: As for `Detector`.
     """
-    float_share = check_fraction("float_share", float_share)
+    if float_share is not None:
+        float_share = check_fraction("float_share", float_share)
     detector = Detector(model, backend="cpu", sensor=sensor)
     source = detector.model
     if source.is_quantized:
         raise ValueError("model must be in float32, got one that is quantized already")
+    if float_share is None:
+        float_share = 0 if source.description.refinement else FLOAT_SHARE
     score_outputs, box_outputs = read_heads(source)
     # These are copies, since a head's convolution may also be read by another layer or head.
     heads = tuple(replace(last_convolution(parts)) for parts in score_outputs + box_outputs)
