@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ARM_TESTS := tests/pillars tests/ops tests/engine/test_engine.py tests/engine/test_integer.py
+ARM_TESTS := tests/pillars tests/ops tests/engine/test_engine.py tests/engine/test_integer.py tests/engine/test_screening.py
 ARM_TESTS += tests/detect/test_decoding.py tests/detect/test_detector.py tests/detect/test_workers.py
 # These run full-size networks, which is too slow under emulation.
 ARM_TESTS += -k 'not validation_frame and not no_origin and not bundled and not steady_state'

@@ -1,9 +1,12 @@
-"""Train the two models that pillarkit ships: python examples/train_bundled.py DATA OUT
+"""Train the two models that pillarkit ships: python examples/train_bundled.py DATA OUT [SHARE]
 
-DATA holds the real scans, as examples/bundled_data.py describes. After an interruption, the same command resumes.
+DATA holds the real scans, as examples/bundled_data.py describes. SHARE shortens every run, for a trial such as 0.001.
+After an interruption, the same command resumes.
 """
 
+import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from bundled_data import gather
@@ -20,35 +23,44 @@ BUNDLED = Licence(
 )
 # Chosen by eye from precision and recall on real sensors. Training would choose them on its own validation scans.
 THRESHOLDS = {"Car": 0.45, "Pedestrian": 0.5, "Cyclist": 0.5, "Truck": 0.4}
+PROPOSAL_THRESHOLD = (
+    0.25  # a weaker proposal cannot reach a score of 0.5, and leaving those out halves the second stage
+)
+
+SIMULATED = Options(steps=24_000, refine_steps=18_000, batch_size=6, rate=0.8)
+REAL = Options(
+    steps=22_000,
+    refine_steps=45_000,
+    batch_size=6,
+    rate=0.6,
+    simulated_share=0.5,
+    teacher="bundled",
+    teacher_classes=["Car", "Pedestrian", "Cyclist"],
+)
 
 
-def train_models(data: Path, out: Path) -> None:
+def train_models(data: Path, out: Path, share: float = 1) -> None:
     if not (out / "data/unlabelled").is_dir():
         gather(data, out / "data")
     labelled, permissive = out / "data/labelled", out / "permissive.onnx"
-    real = {
-        "drives": labelled / "drives.tsv",
-        "teacher": "bundled",
-        "teacher_classes": ["Car"],
-        "unlabelled": out / "data/unlabelled",
-        "rate": 0.7,
-    }
+    real = replace(REAL, start_from=permissive, drives=labelled / "drives.tsv", unlabelled=out / "data/unlabelled")
     with ConsoleReporter() as reporter:
-        simulated = Options(steps=11_759, refine_steps=5_883, batch_size=4, rate=1.0)
-        finished(train(None, out / "simulated", simulated, reporter), PERMISSIVE).save(permissive)
-        # The stages have batches of different sizes, so each has a run of its own.
-        first = Options(start_from=permissive, steps=15_818, refine_steps=1, batch_size=4, simulated_share=0.45, **real)
-        train(labelled, out / "first", first, reporter)
-        start = out / "first/model.onnx"
-        second = Options(start_from=start, steps=0, refine_steps=8_918, batch_size=12, simulated_share=0.5, **real)
-        finished(train(labelled, out / "second", second, reporter), BUNDLED).save(out / "bundled.onnx")
+        finished(train(None, out / "simulated", shortened(SIMULATED, share), reporter), PERMISSIVE).save(permissive)
+        finished(train(labelled, out / "real", shortened(real, share), reporter), BUNDLED).save(out / "bundled.onnx")
+
+
+def shortened(options: Options, share: float) -> Options:
+    return replace(
+        options, steps=math.ceil(options.steps * share), refine_steps=math.ceil(options.refine_steps * share)
+    )
 
 
 def finished(model: Model, licence: Licence) -> Model:
-    return model.replace(licence=licence).with_score_threshold(THRESHOLDS)
+    refinement = model.description.refinement.replace(proposal_threshold=PROPOSAL_THRESHOLD)
+    return model.replace(licence=licence, refinement=refinement).with_score_threshold(THRESHOLDS)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
-    train_models(Path(sys.argv[1]), Path(sys.argv[2]))
+    train_models(Path(sys.argv[1]), Path(sys.argv[2]), *map(float, sys.argv[3:]))

@@ -58,6 +58,6 @@ def test_its_boxes_stay_close_on_other_scans(models, scenes):
     assert compare_boxes(before, after).mean_iou > 0.95
 
 
-def test_with_no_proposal_to_calibrate_on_it_stays_in_float(models):
+def test_with_too_few_proposals_to_calibrate_on_it_stays_in_float(models):
     ground = np.random.default_rng(0).uniform((-9, -9, -1.74), (9, 9, -1.72), (500, 3))
     assert not quantize(models[0], [ground], float_share=0).model.description.refinement.is_quantized

@@ -38,7 +38,7 @@ def learned(streets, tmp_path_factory):
     """A run from nothing on six small streets, scored on a copy of them."""
     root, recorder = tmp_path_factory.mktemp("learned"), Recorder()
     val = shutil.copytree(streets, root / "val")
-    options = BRIEF | {"refine": True, "batch_size": 2, "steps": 350, "refine_steps": 100, "val": val}
+    options = BRIEF | {"refine": True, "batch_size": 2, "steps": 350, "refine_steps": 200, "val": val}
     train(streets, root / "run", Options(**options), recorder)
     return root / "run", recorder
 

@@ -19,6 +19,8 @@ from pillarkit.quantization.writer import write_network
 from pillarkit.refine.chain import Chain, read_chain
 from pillarkit.refine.regions import describe, input_channels, without_negative_values
 
+_MIN_REGIONS = 50  # with fewer, the ranges would clip other objects, so the network stays in float
+
 
 def quantize_second_stage(detector: Detector, scans: Sequence[Points]) -> Refinement:
     """Return the second stage with its convolutions in int8, except the last two, which cost little."""
@@ -36,11 +38,12 @@ def quantize_second_stage(detector: Detector, scans: Sequence[Points]) -> Refine
     first.sources, first.weights = (lift,), ((np.linalg.inv(matrix) @ first.weights[0]).astype(np.float32),)
     layers.insert(1, lift)
 
-    by_scan = list(map(Chain(layers).peaks, _regions(detector, scans)))
-    if not by_scan:
+    chain = Chain(layers)
+    measured = [(len(maps), chain.peaks(maps)) for maps in _regions(detector, scans)]
+    if sum(count for count, _ in measured) < _MIN_REGIONS:
         return refinement
     ranges: dict[Layer, ChannelRanges] = {}
-    for layer, *peaks in zip(layers, *by_scan, strict=True):
+    for layer, *peaks in zip(layers, *(own for _, own in measured), strict=True):
         ranges[layer] = ChannelRanges(np.quantile(peaks, 0.9, axis=0), np.zeros(layer.channels))
     # A class or a size that calibration did not meet must still fit.
     ranges[lift] = ranges[lift]._replace(peaks=np.maximum(ranges[lift].peaks, np.abs(matrix).sum(axis=0)))
