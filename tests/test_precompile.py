@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import pillarkit
 from tests.networks import pointpillars
 
@@ -21,21 +23,36 @@ backward(pooled)
 """
 
 
-def test_nothing_is_compiled_after_the_compile_command(tmp_path):
-    pointpillars().model().save(tmp_path / "model.onnx")
+def run_with(cache, *arguments):
+    environment, root = os.environ | {"NUMBA_CACHE_DIR": str(cache)}, Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, *arguments], env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
 
-    def run(*arguments):
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
-        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=True)
 
-    compiled = run("-m", "pillarkit", "compile")
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    compiled = run_with(folder, "-m", "pillarkit", "compile")
     assert "compiling" in compiled.stderr
-    assert str(tmp_path / "kernels") in compiled.stdout
+    assert str(folder) in compiled.stdout
+    return folder
+
+
+def test_every_kernel_compiles_for_a_cortex_a55(cache, tmp_path):
+    """LLVM has faults that show only on ARM, and that abort the process."""
+    run_with(cache, "-m", "tools.cross", "list", tmp_path / "signatures")
+    run_with(tmp_path / "arm", "-m", "tools.cross", "compile", tmp_path / "signatures")
+    assert len(list(tmp_path.rglob("*.nbc"))) == len(list(cache.rglob("*.nbc")))
+
+
+def test_nothing_is_compiled_after_the_compile_command(cache, tmp_path):
+    pointpillars().model().save(tmp_path / "model.onnx")
     stored = Path(__file__).parent.glob("model/stored/*.onnx")
-    assert "compiling" not in run("-c", USE, tmp_path / "model.onnx", *stored).stderr
+    assert "compiling" not in run_with(cache, "-c", USE, tmp_path / "model.onnx", *stored).stderr
 
     # A new kernel that `precompile` does not call shows up here. Training's own kernels need torch, and are left out.
-    cached = {re.sub(r"_\w{12}-.*", "", path.name) for path in (tmp_path / "kernels").rglob("*.nbc")}
+    cached = {re.sub(r"_\w{12}-.*", "", path.name) for path in cache.rglob("*.nbc")}
     sources = [path for path in Path(pillarkit.__file__).parent.rglob("*.py") if path.parent.name != "train"]
     kernels = {
         f"{path.stem}.{name}"

@@ -103,14 +103,15 @@ def count_layers(cells: np.ndarray, heights: np.ndarray, counts: np.ndarray) -> 
 @kernel
 def sum_layers(counts: np.ndarray) -> tuple[int, int, int, int, int, int, int, int]:
     """Sum the result of `count_layers` over the grid, as the fields of `ground.Support`."""
-    on = bare = bare_cells = above = below = just_below = standing = covered = 0
+    # The sums are floats, which are not vectorised. LLVM 22 aborts when it vectorises these as integers for ARM.
+    on = bare = bare_cells = above = below = just_below = standing = covered = 0.0
     for cell in range(1, counts.shape[1]):
         under, level, over = counts[0, cell] + counts[1, cell], counts[2, cell], counts[3, cell]
         is_bare = (level > 0) & (over + counts[1, cell] == 0)
         on, bare, bare_cells = on + level, bare + is_bare * level, bare_cells + is_bare
         above, below, just_below = above + over + counts[4, cell], below + under, just_below + counts[1, cell]
         standing, covered = standing + (level > 0) * over, covered + (level > 0) * under
-    return on, bare, bare_cells, above, below, just_below, standing, covered
+    return int(on), int(bare), int(bare_cells), int(above), int(below), int(just_below), int(standing), int(covered)
 
 
 @kernel
