@@ -137,7 +137,8 @@ def _locate(
     for point in range(np.uintp(start), np.uintp(stop)):
         z = keys[0, point]
         slot = np.int32(((z * height + keys[1, point]) * width + keys[2, point]) & _LARGEST_SLOT)
-        keys[_SLOT, point] = z if z < 0 else slot
+        # This is `z if z < 0 else slot`, which LLVM would make a branch that NEON cannot vectorise.
+        keys[_SLOT, point] = min(z, np.int32(0)) | (slot & ~(z >> 31))
 
 
 @inline
