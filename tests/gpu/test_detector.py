@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pillarkit as pk
 from pillarkit.detect.cuda import replay
 from pillarkit.model import BUNDLED_MODEL, Encoder, Head, Model, PillarGrid, Selection, TrainedSensor
+from pillarkit.quantization import quantize
 from pillarkit.simulate import simulate_scan
 from tests.gpu.conftest import DEVICE, ON_GPU, heavy, needs_gpu
 from tests.gpu.stand_in import RecordedGraph
@@ -136,6 +137,15 @@ def test_the_second_stage():
     assert len(expected)
     assert not np.array_equal(expected.boxes, pk.Detector(small_bundled_model(), refine=False)(car(0)).boxes)
     assert_same(on_gpu(small_bundled_model())(car(0)), expected)
+
+
+def test_a_quantized_second_stage():
+    refinement = quantize(None, [simulate_scan(seed).points for seed in range(4)]).model.description.refinement
+    assert refinement.is_quantized
+    model = small_bundled_model().replace(refinement=refinement.replace(proposals=2))
+    expected = pk.Detector(model)(car(0))
+    assert len(expected)
+    assert_same(on_gpu(model)(car(0)), expected, 0.02)  # a value near a tie may be rounded to the other integer
 
 
 def constants_read_on_the_host():
