@@ -3,6 +3,7 @@
 import numpy as np
 
 from pillarkit._cpu.jit import inline, kernel
+from pillarkit._cpu.simd import fill_zeros
 from pillarkit.core.features import DISTANCE, FROM_CENTER, FROM_MEAN, HEIGHT_STEP, LEADING_NORM, NEAR_HEIGHT
 
 Point = tuple[np.float32, np.float32, np.float32]
@@ -56,6 +57,5 @@ def decorate_voxels(
 ) -> None:
     for voxel in range(start, stop):
         rows = out[voxel]
-        for value in range(rows.size):
-            rows.flat[value] = 0
+        fill_zeros(rows)
         decorate_rows(voxels[voxel], counts[voxel], cell_centre(coords, voxel, bounds), table, rows)

@@ -17,6 +17,7 @@ from pillarkit._cpu.simd import (
     CACHE_LINE,
     HAS_FLOAT16,
     count_true,
+    fill_zeros,
     full_like,
     lane,
     load,
@@ -101,8 +102,7 @@ def reduce_groups(
         cells, counts, points = unpack(records, at)
         box, last = out[records[at + BOX]], 0
         if clear and len(cells) * channels < len(box):
-            for i in range(len(box)):
-                box[i] = 0
+            fill_zeros(box)
         for index in range(len(cells)):
             group, row, channel = (points, last, last + counts[index]), cells[index] * channels, 0
             last = group[2]
@@ -137,8 +137,7 @@ def _reduce_keeping_argmax(
         cells, counts, points = unpack(records, at)
         box, last, copy = out[records[at + BOX]], 0, noted[used:]
         if clear and len(cells) * channels < len(box):
-            for i in range(len(box)):
-                box[i] = 0
+            fill_zeros(box)
         record = records[at : at + records[at + LENGTH]]
         for i in range(len(record)):
             copy[i] = record[i]

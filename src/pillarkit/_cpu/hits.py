@@ -16,7 +16,7 @@ import numpy as np
 
 from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.jit import inline, kernel, subroutine
-from pillarkit._cpu.simd import count_true, full_like, load, store, store_compacted, truncate, where
+from pillarkit._cpu.simd import count_true, fill_zeros, full_like, load, store, store_compacted, truncate, where
 from pillarkit._cpu.target import LANES
 from pillarkit.core.kernel_inputs import Cells
 
@@ -186,8 +186,7 @@ def _take_near(
         scale_x, scale_y = (side - 2.5) / (bounds[2] - left), (side - 2.5) / (bounds[3] - near)
     else:
         left = near = 0.0
-    for cell in range(side * side):
-        covered[cell] = 0
+    fill_zeros(covered[: side * side])
     for box in range(len(shapes)):
         shape = shapes[box]
         if shape[2] < np.inf:
@@ -231,8 +230,7 @@ def _search(
         _prepare_boxes(boxes, first, rules[5], 2.0**-23 if xyz.itemsize == 4 else 2.0**-52, shapes)
         for i in range(total):
             order[i] = i
-        for i in range(len(tally)):
-            tally[i] = 0
+        fill_zeros(tally)
         size[0] = _take_near(points, shapes, _enclose(shapes, order)[0], covered, xyz, ids)
         _pad(xyz, size[0])
     stack[0], stack[1], stack[2] = total, 0, size[0]

@@ -6,6 +6,7 @@ from pillarkit._cpu.blocks import allocate
 from pillarkit._cpu.groups import unpack
 from pillarkit._cpu.hits import BOX, LENGTH, search
 from pillarkit._cpu.jit import kernel
+from pillarkit._cpu.simd import fill_zeros
 from pillarkit._cpu.threads import run_range
 from pillarkit.core.kernel_inputs import Cells
 
@@ -21,8 +22,7 @@ def _copy_rows(
             row = pooled[box, slot]
             if len(members) == 0:
                 indices[box, slot] = -1
-                for column in range(len(row)):
-                    row[column] = 0
+                fill_zeros(row)
                 continue
             indices[box, slot] = point = members[member]
             member = member + 1 if member + 1 < len(members) else 0

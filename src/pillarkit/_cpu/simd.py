@@ -232,6 +232,17 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def fill_zeros(typing: Any, array: Any) -> Any:
+    """Zero a contiguous array with memset. LLVM's one round of optimisation would not find it in a loop."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        own = context.make_array(array)(context, builder, args[0])
+        cgutils.memset(builder, own.data, builder.mul(own.nitems, own.itemsize), 0)
+
+    return (types.void(array), emit) if array.layout == "C" else None
+
+
+@intrinsic
 def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
     """Take `chosen` in the lanes where `mask` is true, and `other` elsewhere. `other` may be a scalar."""
 

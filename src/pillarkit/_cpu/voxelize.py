@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pillarkit._cpu.jit import inline, kernel
-from pillarkit._cpu.simd import load, store
+from pillarkit._cpu.simd import fill_zeros, load, store
 from pillarkit._cpu.target import LANES
 from pillarkit._cpu.threads import run_range
 from pillarkit.core.grid import MAX_SIDE, Dropped, Grid
@@ -236,8 +236,7 @@ def fill_voxels(
     flat = voxels.flat
     for voxel in range(start, stop):
         first_row = voxel * slots
-        for value in range(slots * columns):
-            flat[np.uintp(first_row * columns + value)] = 0
+        fill_zeros(voxels[voxel])
         point = np.uint32(last[voxel])
         for row in range(first_row + counts[voxel] - 1, first_row - 1, -1):
             if columns == 4:
