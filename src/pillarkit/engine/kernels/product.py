@@ -27,7 +27,7 @@ from pillarkit._cpu.emit import (
 )
 from pillarkit._cpu.jit import subroutine
 from pillarkit._cpu.simd import CACHE_LINE
-from pillarkit._cpu.target import DOT, IS_ARM, LANES
+from pillarkit._cpu.target import DOT, IS_ARM, LANES, UNIT
 from pillarkit.engine.kernels.dot import SUMS, emit_dot, emit_pair_dot
 from pillarkit.engine.kernels.layout import GROUP, PANEL, ROWS
 
@@ -255,15 +255,19 @@ class _Block:
         if DOT == "sdot" and step is emit_dot:
             self._accumulate_by_lane(inputs, panel, depth)
             return
-        with cgutils.for_range(builder, depth) as loop:
-            if ahead is not None:
-                emit_prefetch(builder, ahead, builder.mul(loop.index, _INDEX(CACHE_LINE)), level=2)
-            weight_row = builder.gep(panel, [builder.mul(loop.index, _INDEX(self.width))])
-            factors = [emit_load(builder, weight_row, _INDEX(column), LANES) for column in self._columns]
-            for source, sums in zip(inputs, self._sums, strict=True):
-                value = emit_splat(builder, builder.load(builder.gep(source, [loop.index])), LANES)
-                for factor, total in zip(factors, sums, strict=True):
-                    builder.store(step(builder, value, factor, builder.load(total)), total)
+        rows = list(zip(inputs, self._sums, strict=True))
+        # AVX2's byte product needs one more register than a whole block leaves free, so it takes the rows in halves.
+        is_cramped = step is emit_dot and DOT == "pairs" and UNIT.registers == 16
+        for part in (rows[: ROWS // 2], rows[ROWS // 2 :]) if is_cramped else (rows,):
+            with cgutils.for_range(builder, depth) as loop:
+                if ahead is not None:
+                    emit_prefetch(builder, ahead, builder.mul(loop.index, _INDEX(CACHE_LINE)), level=2)
+                weight_row = builder.gep(panel, [builder.mul(loop.index, _INDEX(self.width))])
+                factors = [emit_load(builder, weight_row, _INDEX(column), LANES) for column in self._columns]
+                for source, sums in part:
+                    value = emit_splat(builder, builder.load(builder.gep(source, [loop.index])), LANES)
+                    for factor, total in zip(factors, sums, strict=True):
+                        builder.store(step(builder, value, factor, builder.load(total)), total)
 
     def _accumulate_by_lane(self, inputs: list, panel: Any, depth: Any) -> None:
         """Load a whole register of each input. SDOT can take any lane of it, which saves an instruction for each."""
