@@ -23,16 +23,15 @@ BUNDLED = Licence(
 )
 # Chosen by eye from precision and recall on real sensors. Training would choose them on its own validation scans.
 THRESHOLDS = {"Car": 0.45, "Pedestrian": 0.5, "Cyclist": 0.5, "Truck": 0.4}
-PROPOSAL_THRESHOLD = (
-    0.25  # a weaker proposal cannot reach a score of 0.5, and leaving those out halves the second stage
-)
+PROPOSAL_OVERLAP = 0.5  # lets the second stage choose among several boxes for a half-hidden car
+PROPOSAL_THRESHOLD = 0.25  # a weaker proposal cannot reach a score of 0.5, and would double the second stage's time
 
-SIMULATED = Options(steps=24_000, refine_steps=18_000, batch_size=6, rate=0.8)
+SIMULATED = Options(steps=24_000, refine_steps=15_000, batch_size=6, rate=0.8)
 REAL = Options(
-    steps=22_000,
+    steps=40_000,
     refine_steps=45_000,
     batch_size=6,
-    rate=0.6,
+    rate=0.5,
     simulated_share=0.5,
     teacher="bundled",
     teacher_classes=["Car", "Pedestrian", "Cyclist"],
@@ -56,7 +55,9 @@ def shortened(options: Options, share: float) -> Options:
 
 
 def finished(model: Model, licence: Licence) -> Model:
-    refinement = model.description.refinement.replace(proposal_threshold=PROPOSAL_THRESHOLD)
+    refinement = model.description.refinement.replace(
+        proposal_threshold=PROPOSAL_THRESHOLD, proposal_overlap=PROPOSAL_OVERLAP
+    )
     return model.replace(licence=licence, refinement=refinement).with_score_threshold(THRESHOLDS)
 
 
