@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pillarkit.model import Model as Model
     from pillarkit.track import Tracker as Tracker
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that reading a file or printing help does not wait for Numba and ONNX.
 _HOMES = {
